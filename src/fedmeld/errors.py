@@ -1,0 +1,70 @@
+"""The errors and the warning that a user can cause."""
+
+import difflib
+import sys
+import warnings
+from collections.abc import Iterable
+from itertools import islice
+from pathlib import Path
+
+_PACKAGE = str(Path(__file__).parent)
+
+
+class FedmeldError(Exception):
+    """The base of every error that a user can cause."""
+
+
+class InvalidValueError(FedmeldError, ValueError):
+    """An argument has a value that cannot be used."""
+
+
+class StrategyError(InvalidValueError):
+    """A step, its text or a mix of steps is invalid."""
+
+
+class ModelError(InvalidValueError):
+    """A model or model file cannot be read, written or used."""
+
+
+class MismatchError(ModelError):
+    """A model's tensors have other names, shapes or kinds of number than expected."""
+
+
+class RoundError(InvalidValueError):
+    """The updates cannot be aggregated. Nothing has changed."""
+
+
+class BudgetError(RoundError):
+    """Another round would spend more privacy than the budget allows."""
+
+
+class CheckpointError(FedmeldError):
+    """A run's folder cannot be read or written."""
+
+
+class DamagedCheckpointError(CheckpointError):
+    """A checkpoint's file is missing or does not match its checksum."""
+
+
+class FedmeldWarning(UserWarning):
+    """The result stands, but something about it needs attention."""
+
+
+def warn(message: str) -> None:
+    """Warn from the first line outside this package."""
+    level, frame = 2, sys._getframe(1)
+    while frame.f_back and frame.f_code.co_filename.startswith(_PACKAGE):
+        level, frame = level + 1, frame.f_back
+    warnings.warn(message, FedmeldWarning, stacklevel=level)
+
+
+def listing(items: Iterable[object], most: int = 4) -> str:
+    """The first few items, quoted, for a message."""
+    shown = [repr(item) for item in islice(items, most + 1)]
+    return ", ".join(shown[:most]) + (" and more" if len(shown) > most else "")
+
+
+def suggestion(word: str, known: Iterable[str]) -> str:
+    """A sentence that offers the nearest known word, or nothing."""
+    nearest = difflib.get_close_matches(word.lower(), list(known), n=1, cutoff=0.5)
+    return f" Did you mean {nearest[0]!r}?" if nearest else ""
