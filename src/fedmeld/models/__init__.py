@@ -1,0 +1,1 @@
+"""Containers, files and layouts. Nothing here knows of any algorithm."""

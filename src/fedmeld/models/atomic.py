@@ -1,0 +1,41 @@
+"""Writing a file so that a crash leaves either the old one or the whole new one."""
+
+import os
+import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+PARTIAL = ".fedmeld-*.partial"
+
+
+def partial_beside(path: Path) -> Path:
+    """A new name for unfinished work, in the same folder."""
+    return path.with_name(PARTIAL.replace("*", secrets.token_hex(8)))
+
+
+def sync(path: Path) -> None:
+    """Push a file's bytes, or a folder's entries, to the disk."""
+    if os.name == "nt" and path.is_dir():  # Windows cannot open a folder
+        return
+    descriptor = os.open(path, os.O_RDWR if os.name == "nt" else os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Give a temporary path beside `path`, which takes its place once it is written and synced."""
+    temporary = partial_beside(path)
+    try:
+        temporary.touch(exist_ok=False)
+        mode = (path if path.exists() else temporary).stat().st_mode
+        yield temporary
+        temporary.chmod(mode)  # safetensors swaps in a file that only its owner can read
+        sync(temporary)
+        temporary.replace(path)
+        sync(path.parent)
+    finally:
+        temporary.unlink(missing_ok=True)

@@ -1,0 +1,129 @@
+"""Single tensors: NumPy views of torch's, and reading part of one that kernels cannot address."""
+
+import math
+import sys
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from functools import cache
+from typing import Any, TypeAlias, cast
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fedmeld.errors import ModelError
+
+Array: TypeAlias = NDArray[Any]
+DType: TypeAlias = np.dtype[Any]
+
+FLOAT32, FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
+
+
+class Remote(ABC):
+    """A tensor outside this process's memory, which is read a range at a time."""
+
+    shape: tuple[int, ...]
+    dtype: DType
+
+    @abstractmethod
+    def read(self, start: int, stop: int) -> Array:
+        """Values `start` to `stop` in C order."""
+
+
+Tensor: TypeAlias = Array | Remote
+
+
+class DeviceTensor(Remote):
+    """A torch tensor on an accelerator."""
+
+    def __init__(self, tensor: Any) -> None:
+        self.tensor = tensor.detach()
+        self.shape, self.dtype = tuple(tensor.shape), _host_view(tensor.new_empty(0, device="cpu")).dtype
+
+    def read(self, start: int, stop: int) -> Array:
+        return _joined([_host_view(piece.cpu()) for piece in _pieces(self.tensor, start, stop)])
+
+
+@cache
+def bfloat16() -> DType:
+    import ml_dtypes  # takes a second, so only models that hold bfloat16 pay for it
+
+    return cast(DType, np.dtype(ml_dtypes.bfloat16))
+
+
+@cache
+def is_floating(dtype: DType) -> bool:
+    return dtype.name in ("float16", "bfloat16", "float32", "float64")
+
+
+def largest(dtype: DType) -> float:
+    """The greatest finite value of a floating dtype."""
+    return (2 - 2**-7) * 2.0**127 if dtype.name == "bfloat16" else float(np.finfo(dtype).max)
+
+
+def is_torch(value: object, kind: str = "Tensor") -> bool:
+    """Whether the value is a torch `Tensor` or `Module`. Never imports torch."""
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(value, torch.Tensor if kind == "Tensor" else torch.nn.Module)
+
+
+def as_tensor(value: Any, name: str) -> Tensor:
+    """The value as an ndarray, or as a `Remote`, without a copy where it already holds numbers."""
+    try:
+        if is_torch(value):
+            return _host_view(value) if value.is_cpu else DeviceTensor(value)
+        return value if isinstance(value, Remote) else np.asarray(value)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise ModelError(f"tensor {name!r} is not a dense array of numbers ({error})") from error
+
+
+def _host_view(tensor: Any) -> Array:
+    torch = sys.modules["torch"]
+    if tensor.dtype is torch.bfloat16:
+        return cast(Array, tensor.detach().view(torch.int16).numpy().view(bfloat16()))
+    return cast(Array, (tensor.detach() if tensor.requires_grad else tensor).numpy())
+
+
+def to_torch(array: Array, device: str) -> Any:
+    import torch
+
+    if array.dtype.kind not in "fiub":
+        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16).to(device)
+    return torch.from_numpy(array).to(device)
+
+
+def read_range(tensor: Tensor, start: int, stop: int) -> Array:
+    """Values `start` to `stop` in C order. Copies no more than a few times that many."""
+    if start == stop:
+        return np.empty(0, tensor.dtype)
+    if isinstance(tensor, Remote):
+        return tensor.read(start, stop)
+    return _joined(list(_pieces(tensor, start, stop)))
+
+
+def read_whole(tensor: Tensor) -> Array:
+    if isinstance(tensor, Remote):
+        return read_range(tensor, 0, math.prod(tensor.shape)).reshape(tensor.shape)
+    return tensor
+
+
+def _joined(pieces: list[Array]) -> Array:
+    return pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
+
+
+def _pieces(array: Any, start: int, stop: int) -> Iterator[Any]:
+    inner = math.prod(array.shape[1:])
+    if array.ndim <= 1:
+        yield array.reshape(-1)[start:stop]
+    elif inner <= stop - start:
+        skipped = start // inner
+        yield array[skipped : -(-stop // inner)].reshape(-1)[start - skipped * inner : stop - skipped * inner]
+    else:
+        for row in range(start // inner, -(-stop // inner)):
+            yield from _pieces(array[row], max(start - row * inner, 0), min(stop - row * inner, inner))
+
+
+def memory_of(tensor: Tensor) -> object:
+    """Equal for two tensors of one shape if they are the same numbers in memory."""
+    if isinstance(tensor, DeviceTensor):
+        return tensor.tensor.device, tensor.tensor.data_ptr(), tensor.tensor.stride()
+    return id(tensor) if isinstance(tensor, Remote) else (tensor.ctypes.data, tensor.strides)
