@@ -1,0 +1,1 @@
+"""The passes over a round's updates. Nothing here knows which rule calls it."""

@@ -1,0 +1,204 @@
+"""What a step sees of a round's updates."""
+
+from collections.abc import Callable, Iterator, Sequence
+from hashlib import blake2b
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from fedmeld.cohort import geometry, passes
+from fedmeld.cohort.geometry import Geometry
+from fedmeld.cohort.matrix import Matrix, NonFiniteError, Point, spans
+from fedmeld.cohort.mixing import Blend, Mixture
+from fedmeld.cohort.points import Offset, Ranked, Weighed, difference
+from fedmeld.errors import RoundError, StrategyError
+from fedmeld.models.tensors import FLOAT64, Array
+
+
+def normalised(weights: Array) -> Array:
+    largest = max(weights.tolist(), default=0.0)
+    if not largest > 0:
+        raise RoundError("The weights of the updates to be averaged sum to zero.")
+    shares: Array = weights / largest  # their own sum might overflow
+    shares /= np.add.reduce(shares)
+    return shares
+
+
+class Cohort:
+    """The deltas of n clients, each a vector of `size` numbers, and the passes over them.
+
+    A delta is a client's trained tensors less the global model's, or as they are if there is none.
+    A cohort never changes. The methods for filters return a new one and copy no update. The methods
+    for rules return a `Point`, which is computed straight into the new model.
+    """
+
+    def __init__(
+        self,
+        rows: Matrix,
+        base: Point | None,
+        weights: Array,
+        names: Sequence[str],
+        *,
+        norms: Array | None = None,
+        geometry: Callable[[], Geometry] | None = None,
+    ) -> None:
+        self._rows, self._base = rows, base
+        self._norms, self._derive_geometry = norms, geometry
+        self._geometry: Geometry | None = None
+        self.weights = weights
+        """One for each update. All are equal if the strategy's rule ignores weights."""
+        self.names = names
+        """The clients' names. Empty once updates have been grouped."""
+        self.size = rows.size
+
+    def __len__(self) -> int:
+        return self._rows.rows
+
+    # Measuring
+
+    def norms(self) -> Array:
+        """The length of each delta. One pass, in float64."""
+        if self._norms is None:
+            squares = passes.squared_norms(self._rows, self._base)
+            if not (squares <= 5 * geometry.LARGEST_SQUARED_NORM).all():
+                raise NonFiniteError
+            self._norms = np.sqrt(squares)
+        return self._norms.copy()
+
+    def dot(self, vector: Array) -> Array:
+        """The product of each delta with a vector. One pass, in float64."""
+        return passes.dot_products(self._rows, self._base, vector)
+
+    def gram(self) -> Array:
+        """The n × n products of the deltas. For distances between them, `geometry` is more exact."""
+        return geometry.gram_about(self._rows, self._base, geometry.working_dtype(self._rows))
+
+    def geometry(self, exact: bool = False) -> Geometry:
+        """The distances between the updates. One pass, or none after `mixed`.
+
+        They are good to about seven digits, or to twelve with `exact`, which takes twice as long.
+        """
+        if self._geometry is None and self._derive_geometry and not exact:
+            self._geometry = self._derive_geometry()
+        if self._geometry is None or exact:
+            self._geometry = geometry.measure(self._rows, FLOAT64 if exact else geometry.working_dtype(self._rows))
+        return self._geometry
+
+    def tiles(self) -> Iterator[tuple[slice, Array]]:
+        """The deltas in float64, a few coordinates at a time, each with the slice that it covers."""
+        for span in spans(0, self.size, self._rows.span):
+            for low, high, tile, _ in self._rows.tiles(*span, self._base, FLOAT64):
+                yield slice(low, high), tile[:, : high - low].copy()
+
+    def matrix(self) -> Array:
+        """All the deltas as a plain n × size float64 array. This is the one call that copies them."""
+        matrix = np.empty((len(self), self.size))
+        for columns, tile in self.tiles():
+            matrix[:, columns] = tile
+        return matrix
+
+    # For filters
+
+    def take(self, rows: ArrayLike) -> "Cohort":
+        """Only these updates, given as indices or a mask."""
+        kept = np.arange(len(self))[np.asarray(rows) if np.size(rows) else slice(0)]
+        names = [self.names[row] for row in kept] if self.names else ()
+        norms = None if self._norms is None else self._norms[kept]
+        return Cohort(self._rows.take(kept), self._base, self.weights[kept], names, norms=norms)
+
+    def reweighted(self, weights: ArrayLike) -> "Cohort":
+        values = self._one_each(weights)
+        return Cohort(self._rows, self._base, values, self.names, norms=self._norms, geometry=self.geometry)
+
+    def scaled(self, factors: ArrayLike) -> "Cohort":
+        """Each delta times its factor."""
+        values = self._one_each(factors)
+        if (values == 1).all():
+            return self
+        rows = Blend(self._rows, np.ones(len(self), np.int64), values, self._base)
+        norms = None if self._norms is None else self._norms * np.abs(values)
+        return Cohort(rows, self._base, self.weights, self.names, norms=norms)
+
+    def grouped(self, labels: ArrayLike) -> "Cohort":
+        """One update for each label: the weighted mean of those that have it, at their mean weight."""
+        _, groups, sizes = np.unique(np.asarray(labels), return_inverse=True, return_counts=True)
+        weights = self.weights / (self.weights.max() or 1)
+        totals, order = np.bincount(groups, weights), np.argsort(groups, kind="stable")
+        shares = np.divide(weights, totals[groups], out=1 / sizes[groups], where=totals[groups] > 0)
+        # Deltas rather than models, so that a payload lost to rounding leaves the model where it was.
+        rows = Blend(self._rows.take(order), sizes, shares[order], self._base)
+        return Cohort(rows, self._base, totals / sizes, ())
+
+    def mixed(self, mixing: Array) -> "Cohort":
+        """Each update replaced by a weighted mean of all: row i of the n × n `mixing` sums to one."""
+        if mixing.shape != (len(self), len(self)):
+            raise StrategyError(f"A step gave a mixing matrix of shape {mixing.shape} for {len(self)} updates.")
+        # Honest clients often get the same mixture, which then costs one row and ties exactly.
+        places: dict[bytes, int] = {}
+        copies = np.array([places.setdefault(blake2b(row.tobytes()).digest(), len(places)) for row in mixing])
+        known, distinct = self.geometry(), mixing[np.unique(copies, return_index=True)[1]]
+        centre = self._rows.row(known.medoid()[0])
+        rows = Mixture(self._rows, distinct, copies, centre, geometry.working_dtype(self._rows))
+        return Cohort(rows, self._base, self.weights, self.names, geometry=lambda: known.mixed(distinct, copies))
+
+    def rebased(self, point: Point) -> "Cohort":
+        """The same updates as deltas from another point."""
+        return Cohort(self._rows, point, self.weights, self.names, geometry=self.geometry)
+
+    # For rules
+
+    def mean(self, weights: ArrayLike | None = None) -> Point:
+        """The weighted mean, by the cohort's own weights unless others are given."""
+        return self._rows.sum(normalised(self.weights if weights is None else self._one_each(weights)))
+
+    def mean_of(self, rows: ArrayLike) -> Point:
+        """The weighted mean of these updates."""
+        chosen = np.arange(len(self))[np.asarray(rows)]
+        chosen.sort()
+        return self._rows.take(chosen).sum(normalised(self.weights[chosen]))
+
+    def update(self, row: int) -> Point:
+        """One of the updates."""
+        return self._rows.row(row)
+
+    def sum(self, coefficients: ArrayLike) -> Point:
+        """The global model plus `Σ coefficient · delta`."""
+        return self._rows.sum(self._one_each(coefficients), self._base)
+
+    def trimmed_mean(self, trim: int) -> Point:
+        """In each coordinate, the mean without the `trim` lowest and the `trim` highest values."""
+        return self._ranked(trim, len(self) - 2 * trim)
+
+    def mean_near_median(self, keep: int) -> Point:
+        """In each coordinate, the mean of the `keep` values nearest the median. Ties go to the lower."""
+        return self._ranked(0, keep)
+
+    def weighed(self, weigh: Callable[[Array], Array]) -> Point:
+        """In each coordinate, a mean by the weights that `weigh` gives an n × k tile of model values."""
+        return Weighed(self._rows, weigh)
+
+    def point(self, delta: ArrayLike, shares: Callable[[], Array] | None = None) -> Point:
+        """The global model plus a delta computed by other means. All share alike unless `shares` says."""
+        vector = np.asarray(delta)
+        if vector.shape != (self.size,):
+            raise StrategyError(f"A rule must give {self.size} values, not an array of shape {vector.shape}.")
+        return Offset(self._base, lambda start, stop: vector[start:stop], self._rows, shares or self.shares)
+
+    def delta(self, point: Point) -> Array:
+        """A point less the global model, as a plain vector in the clients' precision."""
+        return difference(point, self._base, self._rows.precision)
+
+    def shares(self, coefficients: Array | None = None) -> Array:
+        """What coefficients on these updates, equal by default, come to for each client."""
+        return self._rows.pull_back(np.ones(len(self)) if coefficients is None else coefficients)
+
+    def _ranked(self, trim: int, keep: int) -> Point:
+        if not trim >= 0 or not 0 < keep <= len(self):  # the kernel does not check its bounds
+            raise RoundError(f"Cannot keep {keep} of {len(self)} values in each coordinate.")
+        return Ranked(self._rows, int(trim), len(self) - int(trim), int(keep))
+
+    def _one_each(self, values: ArrayLike) -> Array:
+        array = np.array(values, FLOAT64)
+        if array.shape != (len(self),):
+            raise StrategyError(f"A step gave an array of shape {array.shape} for {len(self)} updates.")
+        return array

@@ -1,0 +1,146 @@
+"""Distances between rows, from a Gram matrix whose centre no attacker can choose.
+
+A distance is `G[i, i] + G[j, j] - 2 G[i, j]`, which cancels badly unless the centre lies among the
+honest rows. So we guess a centre, and accept the result only if it proves to be near the medoid.
+"""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from fedmeld import kernels
+from fedmeld.cohort import passes
+from fedmeld.cohort.matrix import Matrix, NonFiniteError, Point, spans
+from fedmeld.errors import RoundError
+from fedmeld.models.tensors import FLOAT32, FLOAT64, Array, DType
+
+MOST_ROWS = 16_384
+"""The Gram matrix of this many rows takes 2 GiB."""
+
+LARGEST_SQUARED_NORM = 1e300
+"""Below this, sums of squared distances fit float64."""
+
+_BAND_ROWS = 128
+_SMALL = 256 * 1024  # up to this many values, float64 costs less than choosing a centre for float32
+_OFF_CENTRE = {FLOAT32: 100.0, FLOAT64: 1e4}  # how far, in medoid spreads squared, the centre may be
+
+
+class Geometry:
+    def __init__(self, gram: Array) -> None:
+        self.gram = gram
+        self.squares = gram.diagonal().copy()
+        self._sorted: Array | None = None
+
+    def squared_distances(self, rows: slice = slice(None)) -> Array:
+        distances: Array = self.squares[rows, None] + self.squares
+        distances -= 2 * self.gram[rows]
+        return np.maximum(distances, 0, out=distances)
+
+    def by_row(self, summarise: Callable[[Array], Array]) -> Array:
+        """One number from each row's sorted squared distances, its own zero first.
+
+        Many rows are taken a band at a time, so that no second n × n matrix is needed.
+        """
+        if len(self.gram) <= _BAND_ROWS:
+            if self._sorted is None:
+                self._sorted = self._sorted_band(slice(None))
+            return summarise(self._sorted)
+        return np.concatenate([summarise(self._sorted_band(band)).copy() for band in self.bands()])
+
+    def bands(self) -> list[slice]:
+        return [slice(*band) for band in spans(0, len(self.gram), _BAND_ROWS)]
+
+    def nearest(self, band: slice) -> Array:
+        """For each row of the band, all rows by distance: itself first, and ties to the first."""
+        distances = self.squared_distances(band)
+        np.fill_diagonal(distances[:, band], -1)
+        return distances.argsort(kind="stable")
+
+    def _sorted_band(self, band: slice) -> Array:
+        distances = self.squared_distances(band)
+        distances.sort()
+        return distances
+
+    def medoid(self, shares: Array | None = None) -> tuple[int, float]:
+        """The row with a majority of the rows, or of their shares, nearest to it, and the square of how near."""
+        if shares is None:
+            spreads = self.by_row(lambda distances: distances[:, len(self.gram) // 2])
+        else:
+            spreads = np.concatenate([self._reach(band, shares) for band in self.bands()])
+        index = int(spreads.argmin())
+        return index, float(spreads[index])
+
+    def _reach(self, band: slice, shares: Array) -> Array:
+        order = self.nearest(band)
+        rows, majority = np.arange(len(order)), (shares[order].cumsum(axis=1) > 0.5).argmax(axis=1)
+        reach: Array = self.squared_distances(band)[rows, order[rows, majority]]
+        return reach
+
+    def about(self, row: int) -> Array:
+        """The Gram matrix centred on one of the rows."""
+        centred: Array = self.gram - self.gram[row]
+        centred -= centred[:, row, None].copy()
+        return centred
+
+    def mixed(self, mixing: Array, copies: Array) -> "Geometry":
+        """That of the rows' weighted means. They share the centre, so no pass is needed."""
+        gram = mixing @ self.gram @ mixing.T
+        kernels.mirror_lower(gram, len(gram))
+        return Geometry(gram[np.ix_(copies, copies)])
+
+
+def working_dtype(matrix: Matrix) -> DType:
+    return matrix.precision if matrix.rows * matrix.size > _SMALL else FLOAT64
+
+
+def measure(matrix: Matrix, dtype: DType) -> Geometry:
+    """The geometry of the rows, in one pass unless the guessed centre was an outlier."""
+    _check_rows(matrix.rows)
+    centre = 0
+    if matrix.rows * matrix.size > _SMALL:
+        centre, dtype = _guess(matrix, dtype)
+    # Each repeat brings the centre at least ten million times nearer.
+    for _ in range(32):
+        geometry = Geometry(gram_about(matrix, matrix.row(centre), dtype))
+        medoid, spread = geometry.medoid()
+        if medoid == centre or _majority(geometry.squares) <= _OFF_CENTRE[dtype] * spread:
+            break
+        centre, dtype = medoid, FLOAT64
+    return geometry
+
+
+def gram_about(matrix: Matrix, centre: Point | None, dtype: DType) -> Array:
+    """The Gram matrix about that centre, redone in float64 if it overflows or underflows float32."""
+    _check_rows(matrix.rows)
+    gram = passes.gram(matrix, centre, dtype)
+    if dtype == FLOAT32 and not _fits_float32(gram.diagonal(), matrix.size):
+        gram = passes.gram(matrix, centre, FLOAT64)
+    if not gram.diagonal().max() <= 5 * LARGEST_SQUARED_NORM:
+        raise NonFiniteError
+    return gram
+
+
+def _guess(matrix: Matrix, dtype: DType) -> tuple[int, DType]:
+    """The row nearest the median of a sample of coordinates, and float64 if the sample needs it."""
+    values = passes.sample(matrix, 256)
+    values -= np.partition(values, len(values) // 2, axis=0)[len(values) // 2]
+    squares = np.einsum("ij,ij->i", values, values)
+    usable = not squares.any() or _fits_float32(squares, values.shape[1])
+    return int(squares.argmin()), dtype if usable else FLOAT64
+
+
+def _fits_float32(squares: Array, size: int) -> bool:
+    return bool(squares.max() < 1e38 and _majority(squares) > 1e-30 * size)
+
+
+def _majority(values: Array) -> float:
+    """The least value that more than half do not exceed."""
+    return float(sorted(values.tolist())[len(values) // 2])
+
+
+def _check_rows(rows: int) -> None:
+    if rows > MOST_ROWS:
+        raise RoundError(
+            f"Distances between {rows:,} updates need an n × n matrix, and the limit is {MOST_ROWS:,}. "
+            f"Put bucketing(size={-(-rows // MOST_ROWS)}) first, or use median or trimmed_mean."
+        )
