@@ -1,0 +1,250 @@
+"""The kinds of step, what each is told about a round, and the registry of their names."""
+
+import inspect
+import math
+import numbers
+import re
+from abc import abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Annotated, Any, ClassVar
+
+import numpy as np
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainValidator, ValidationError
+
+from fedmeld.cohort.cohort import Cohort
+from fedmeld.cohort.matrix import Point
+from fedmeld.errors import StrategyError, suggestion
+from fedmeld.models.tensors import Array
+
+State = dict[str, Array]
+
+REGISTRY: dict[str, type["Step"]] = {}
+"""Every step, by its name as `simplified` spells it."""
+
+
+def simplified(name: str) -> str:
+    return name.lower().replace("_", "").replace("-", "")
+
+
+def _count_or_share(value: Any) -> int | float:
+    if isinstance(value, numbers.Real) and not isinstance(value, bool):
+        if isinstance(value, numbers.Integral) and int(value) >= 0:
+            return int(value)
+        if 0 <= float(value) < 0.5:
+            return float(str(value))  # keeps a float32 0.29 from becoming 0.28999999
+    raise ValueError("should be a count such as 2, or a share below 0.5 such as 0.2")
+
+
+def _name(value: Any) -> Any:
+    return str(value) if isinstance(value, numbers.Integral) else value
+
+
+Faulty = Annotated[int | float | None, PlainValidator(lambda f: None if f is None else _count_or_share(f))]
+"""The type of `f`. A step that has this field reads the count it comes to from `Context.f`."""
+Positive = Annotated[float, Field(gt=0)]
+Count = Annotated[int, Field(ge=1)]
+Fraction = Annotated[float, Field(ge=0, le=1)]
+ClientName = Annotated[str, BeforeValidator(_name)]
+
+
+def cipher_stream(key: int, stream: int = 0) -> np.random.Generator:
+    """Random numbers that cannot be predicted without the 128-bit key: AES in counter mode."""
+    from randomgen import AESCounter
+
+    return np.random.Generator(AESCounter(key=key, counter=stream << 64))
+
+
+@dataclass
+class Context:
+    """What a step knows of the round beyond the updates."""
+
+    round: int = 0
+    """The rounds finished before this one."""
+    state: State = field(default_factory=dict)
+    """The step's own arrays. Replace entries to change them; they are kept if the round succeeds."""
+    f: int = 0
+    """The bad clients to withstand."""
+    missing: int = 0
+    """The clients that are silent or were rejected before this step."""
+    expected: float = 0
+    """The size of the round as fixed before it: those invited, or their expected number."""
+    sampling_rate: float = 1.0
+    """The rate of the strategy's Poisson sampler."""
+    scores: Mapping[str, float] = field(default_factory=dict)
+    """The validation score of each client's model as it was sent."""
+    own_score: float = 0.0
+    """The validation score of the global model."""
+    trusted: Point | None = None
+    """The model that the server trained itself."""
+    rejected: dict[str, str] = field(default_factory=dict)
+    remembers: bool = True
+    """Whether the state will be kept. In `aggregate` it is not."""
+    seed: tuple[int, ...] = (0,)
+    secret: int | None = None
+
+    def rng(self) -> np.random.Generator:
+        """A generator that depends only on the server's seed, the round and the step's place, or on a secret."""
+        return np.random.default_rng(self.seed) if self.secret is None else cipher_stream(self.secret)
+
+    def reject(self, cohort: Cohort, reasons: Mapping[str, str]) -> Cohort:
+        """The cohort without these clients, whose reasons go into the round's report."""
+        self.rejected.update(reasons)
+        return cohort.take([name not in reasons for name in cohort.names]) if reasons else cohort
+
+
+class Step(BaseModel):
+    """A frozen, typed piece of a strategy. Defining a subclass registers it under its name."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, defer_build=True)
+
+    name: ClassVar[str]
+    """Its name in text: the class's in snake case, unless the class sets another."""
+    aliases: ClassVar[tuple[str, ...]] = ()
+    needs_base: ClassVar[bool] = False
+    """It measures or moves deltas, so a global model must exist."""
+    needs_names: ClassVar[bool] = False
+    """It looks clients up by name, so it cannot follow a step that groups them."""
+    needs_callable: ClassVar[str | None] = None
+    """The argument of `Server` that it relies on: "validate" or "trusted_update"."""
+    defence: ClassVar[bool] = False
+    """It guards against bad clients, so buffers take their median."""
+
+    def __init__(self, *values: Any, **settings: Any) -> None:
+        kind = type(self)
+        positions = kind.arguments()
+        if len(values) > len(positions) or not settings.keys().isdisjoint(positions[: len(values)]):
+            raise StrategyError(f"{kind.name} takes {', '.join(positions) or 'no arguments'}, each at most once.")
+        try:
+            super().__init__(**dict(zip(positions, values, strict=False)), **settings)
+        except ValidationError as error:
+            raise StrategyError(_explain(kind, error.errors()[0])) from None
+
+    @classmethod
+    def __pydantic_init_subclass__(cls, **kwargs: Any) -> None:
+        if "name" not in vars(cls):
+            cls.name = re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", cls.__name__).lower()
+        if inspect.isabstract(cls) or cls.__name__.startswith("_") or cls is Step:
+            return
+        for key in map(simplified, (cls.name, *vars(cls).get("aliases", ()))):
+            holder = REGISTRY.get(key, cls)
+            # The same module may define it again: a notebook cell is often run twice.
+            if holder.__module__ != cls.__module__:
+                raise StrategyError(f"The name {cls.name!r} belongs to a step in {holder.__module__}; choose another.")
+            REGISTRY[key] = cls
+
+    @classmethod
+    def arguments(cls) -> list[str]:
+        """Its fields in positional order: a class's own come before those it inherits."""
+        fields = cls.__pydantic_fields__
+        declared = (name for kind in cls.__mro__ for name in inspect.get_annotations(kind) if name in fields)
+        return list(dict.fromkeys(declared))
+
+    def text(self, defaults: bool = False) -> str:
+        """The step as `Strategy.parse` reads it, with or without the arguments left at their defaults."""
+        given = self.model_dump(mode="json", exclude_defaults=not defaults)
+        settings = ", ".join(f"{name}={given[name]!r}" for name in self.arguments() if name in given)
+        return f"{self.name}({settings})" if settings else self.name
+
+    def clients_needed(self, f: int) -> int:
+        """The fewest updates with which it withstands f bad ones."""
+        return 2 * f + 1
+
+    def check_names(self, names: Sequence[str], state: State) -> None:
+        """Raise if the step's settings cannot be meant for these clients."""
+
+    def __str__(self) -> str:
+        return self.text()
+
+    def __repr__(self) -> str:
+        return type(self).__name__ + (self.text().removeprefix(self.name) or "()")
+
+    def __hash__(self) -> int:
+        return hash((type(self), *(value for value in vars(self).values() if isinstance(value, int | float | str))))
+
+
+def _explain(kind: type[Step], error: Mapping[str, Any]) -> str:
+    argument = ".".join(map(str, error["loc"][:1]))
+    if error["type"] == "extra_forbidden":
+        takes = f" It takes {', '.join(kind.arguments()) or 'none'}."
+        return f"{kind.name} has no argument {argument!r}.{suggestion(argument, kind.arguments()) or takes}"
+    if error["type"] == "missing":
+        return f"{kind.name} needs the argument {argument}."
+    problem = re.sub(r"^(Value error, |Input )", "", error["msg"])
+    return f"{kind.name}: {argument} {problem}, not {error['input']!r:.60}." if argument else f"{kind.name}: {problem}."
+
+
+class Filter(Step):
+    """Changes the cohort before the rule sees it: clips, mixes, reweights or drops updates."""
+
+    defence: ClassVar[bool] = True
+    per_client: ClassVar[bool] = False
+    """What it does to one update depends on no other. It may then stream, and precede privacy."""
+    only_weights: ClassVar[bool] = False
+    """It changes nothing but weights."""
+    groups_clients: ClassVar[bool] = False
+
+    @abstractmethod
+    def apply(self, cohort: Cohort, context: Context) -> Cohort: ...
+
+    def clients_before(self, after: int) -> int:
+        """The fewest updates from which it passes on that many."""
+        return after
+
+
+class Rule(Step):
+    """Turns the cohort into one delta."""
+
+    defence: ClassVar[bool] = True
+
+    @abstractmethod
+    def combine(self, cohort: Cohort, context: Context) -> Point | Array:
+        """A point from one of the cohort's methods, or the delta as a plain vector."""
+
+    def uses_weights(self) -> bool:
+        """If not, the cohort comes with equal weights. They are self-reported, so defences opt in."""
+        return bool(getattr(self, "weighted", not self.defence))
+
+    def withstands(self, count: int, f: int) -> int:
+        """How many bad clients it withstands among `count`, when told to allow for f."""
+        return f
+
+
+class Optimizer(Step):
+    """Moves the global model, given the rule's delta.
+
+    The rate in round t, counted from 0, is `lr · decay^t`. With `cosine=T` it also falls along half
+    a cosine wave, to zero at round T.
+    """
+
+    lr: Positive = 1.0
+    decay: Annotated[float, Field(gt=0, le=1)] = 1.0
+    cosine: Count | None = None
+
+    needs_base: ClassVar[bool] = True
+    slots: ClassVar[tuple[str, ...]] = ()
+    """The names of its state vectors, which start at zero."""
+    elementwise: ClassVar[bool] = False
+    """Each coordinate is on its own, so `direction` may be given a slice of them at a time."""
+
+    @abstractmethod
+    def direction(self, delta: Array, state: State, round: int) -> Array:
+        """The move before the rate is applied. Updates `state`, which holds one vector for each slot."""
+
+    def rate(self, round: int) -> float:
+        wave = (1 + math.cos(math.pi * min(round / self.cosine, 1))) / 2 if self.cosine else 1
+        return self.lr * self.decay**round * wave
+
+
+class Sampler(Step):
+    """Chooses who is invited to a round."""
+
+    reads_metrics: ClassVar[bool] = False
+    """It chooses by what clients report, which privacy forbids."""
+
+    @abstractmethod
+    def draw(self, names: Sequence[str], context: Context) -> Sequence[str]:
+        """Some of the sorted names. All randomness comes from `context.rng()`."""
+
+    def observe(self, metrics: Mapping[str, Mapping[str, float]], context: Context) -> None:
+        """Take note, in `context.state`, of what each accepted client reported."""

@@ -1,0 +1,142 @@
+"""Steps that go by the lengths of deltas."""
+
+import math
+from typing import Annotated
+
+import numpy as np
+from pydantic import Field
+
+from fedmeld.cohort.cohort import Cohort, normalised
+from fedmeld.cohort.matrix import Point
+from fedmeld.models.tensors import Array
+from fedmeld.steps.base import Context, Faulty, Filter, Positive, Rule
+from fedmeld.steps.distance import least
+
+Quantile = Annotated[float, Field(gt=0, lt=1)]
+
+
+def clip_factors(norms: Array, bound: float) -> Array:
+    """min(1, bound / norm), and 1 for a zero delta."""
+    factors: Array = np.divide(bound, norms, out=np.ones(len(norms)), where=norms > bound)
+    return factors
+
+
+def adapted(bound: float, unclipped_share: float, quantile: float) -> Array:
+    """One step of a bound towards a quantile of the norms. Andrew et al., 2021."""
+    return np.array(bound * math.exp(-0.2 * (unclipped_share - quantile)))
+
+
+class Clip(Filter):
+    """Shorten each whole delta to at most `norm`: Δ · min(1, norm / ‖Δ‖).
+
+    One pass. With `quantile`, the bound follows that quantile of the norms, by at most a fifth a
+    round, from `norm` or else from the first round's own. With neither, it follows their median.
+    """
+
+    norm: Positive | None = None
+    quantile: Quantile | None = None
+
+    needs_base = True
+
+    @property
+    def per_client(self) -> bool:  # type: ignore[override]
+        return self.norm is not None and self.quantile is None
+
+    def apply(self, cohort: Cohort, context: Context) -> Cohort:
+        norms, quantile = cohort.norms(), self.quantile or 0.5
+        bound = float(context.state.get("bound", self.norm or np.quantile(norms, quantile, method="lower")))
+        if bound and not self.per_client:
+            context.state["bound"] = adapted(bound, float(np.mean(norms <= bound)), quantile)
+        return cohort.scaled(clip_factors(norms, bound))
+
+
+class ARC(Filter):
+    """Adaptive robust clipping: shorten the ⌊2f(n − f)/n⌋ longest deltas to the length of the next.
+
+    Needs n > 2f. One pass. Allouah et al., 2025.
+    """
+
+    f: Faulty = None
+
+    needs_base = True
+
+    def apply(self, cohort: Cohort, context: Context) -> Cohort:
+        norms, count = cohort.norms(), len(cohort)
+        clipped = 2 * context.f * (count - context.f) // count
+        return cohort.scaled(clip_factors(norms, np.sort(norms)[count - clipped - 1]))
+
+
+class CenteredClipping(Rule):
+    """v ← v + mean(clip(Δᵢ − v, radius)), `steps` times, from last round's v.
+
+    A bad client moves the result by at most steps · radius / n. Two passes; more than one step makes
+    the first n² a coordinate. Keeps one model of state. Karimireddy et al., 2021. Without a radius,
+    each round takes the median distance of the deltas from last round's v.
+    """
+
+    radius: Positive | None = None
+    steps: Annotated[int, Field(ge=1, le=10_000)] = 1
+    weighted: bool = False
+
+    needs_base = True
+
+    def combine(self, cohort: Cohort, context: Context) -> Point:
+        around = cohort.rebased(cohort.point(context.state["v"])) if "v" in context.state else cohort
+        shares, gram = normalised(cohort.weights), around.gram() if self.steps > 1 else None
+        squares = around.norms() ** 2 if gram is None else gram.diagonal()
+        radius = self.radius or math.sqrt(np.quantile(squares, 0.5, method="lower"))
+        # v is the start plus Σ mixᵢ (Δᵢ − start), so each step needs only the products of those differences.
+        mix = shares * clip_factors(np.sqrt(squares), radius)
+        for _ in range(self.steps - 1):
+            products = gram @ mix
+            pulls = shares * clip_factors(np.sqrt(np.maximum(squares - 2 * products + mix @ products, 0)), radius)
+            mix = mix * (1 - pulls.sum()) + pulls
+        point = around.sum(mix)
+        if not context.remembers:
+            return point
+        context.state["v"] = cohort.delta(point)
+        return cohort.point(context.state["v"], point.shares)
+
+    def withstands(self, count: int, f: int) -> int:
+        return (count - 1) // 2
+
+
+class CGE(Rule):
+    """Comparative gradient elimination: the mean of the n − f shortest deltas.
+
+    Needs n > 2f. Two passes. Gupta et al., 2021. It bounds a bad delta's length, not its direction.
+    """
+
+    f: Faulty = None
+    weighted: bool = False
+
+    needs_base = True
+
+    def combine(self, cohort: Cohort, context: Context) -> Point:
+        return cohort.mean_of(least(cohort.norms(), len(cohort) - context.f))
+
+
+class FLTrust(Rule):
+    """The mean of the deltas rescaled to the length of the server's own, Δ₀, by trust max(0, cos(Δᵢ, Δ₀)).
+
+    Needs `trusted_update`, and no honest majority: the move is never longer than Δ₀, nor against it.
+    A zero delta has no trust, and no trust at all leaves the model alone. Three passes. Cao et al., 2021.
+    """
+
+    name = "fltrust"
+    needs_base = True
+    needs_callable = "trusted_update"
+
+    def combine(self, cohort: Cohort, context: Context) -> Point:
+        assert context.trusted is not None
+        own, norms = cohort.delta(context.trusted), cohort.norms()
+        length = math.sqrt(np.einsum("i,i->", own, own, dtype=np.float64))
+        usable = norms * length > 0
+        trust = np.divide(cohort.dot(own), norms * length, out=np.zeros(len(cohort)), where=usable).clip(0, 1)
+        stretch = np.divide(length, norms, out=np.zeros(len(cohort)), where=usable)
+        return cohort.point(
+            cohort.delta(cohort.sum(stretch * trust / (trust.sum() or 1))), lambda: cohort.shares(trust)
+        )
+
+    def withstands(self, count: int, f: int) -> int:
+        return count - 1

@@ -1,0 +1,117 @@
+"""Client selection: a function of the seed, the round and the sorted names."""
+
+import hashlib
+import math
+import numbers
+from abc import abstractmethod
+from collections.abc import Iterable, Mapping, Sequence
+from fractions import Fraction as Exact
+from typing import Annotated, Any
+
+import numpy as np
+from pydantic import Field, PlainValidator
+
+from fedmeld.errors import RoundError
+from fedmeld.models.tensors import Array
+from fedmeld.steps.base import Context, Fraction, Sampler, State
+from fedmeld.steps.weighting import Scores, check_scored
+
+
+def _size(value: Any) -> int | float:
+    if isinstance(value, numbers.Integral) and not isinstance(value, bool) and int(value) >= 1:
+        return int(value)
+    if isinstance(value, float) and 0 < value <= 1:
+        return float(value)
+    raise ValueError("should be a count such as 10, or a share such as 0.1")
+
+
+Size = Annotated[int | float, PlainValidator(_size)]
+
+
+def _count(size: float, available: int) -> int:
+    return min(size if isinstance(size, int) else max(math.floor(Exact(str(size)) * available), 1), available)
+
+
+class Uniform(Sampler):
+    """Invite `size` clients, a count or a share of those available, all equally likely."""
+
+    size: Size
+
+    def draw(self, names: Sequence[str], context: Context) -> Sequence[str]:
+        return [names[k] for k in context.rng().choice(len(names), _count(self.size, len(names)), replace=False)]
+
+
+class Poisson(Sampler):
+    """Invite each client on its own with probability `rate`. The one sampler that amplifies privacy."""
+
+    rate: Annotated[float, Field(gt=0, le=1)]
+
+    def draw(self, names: Sequence[str], context: Context) -> Sequence[str]:
+        return [names[k] for k in np.flatnonzero(context.rng().random(len(names)) < self.rate).tolist()]
+
+
+class _Ranking(Sampler):
+    size: Size
+    explore: Fraction = 0.2
+
+    @abstractmethod
+    def priorities(self, names: Sequence[str], context: Context) -> Array: ...
+
+    def draw(self, names: Sequence[str], context: Context) -> Sequence[str]:
+        rng, count = context.rng(), _count(self.size, len(names))
+        # Rounding at random keeps exploration alive even with one place a round.
+        best = count - math.floor(count * self.explore + rng.random())
+        shuffled = rng.permutation(len(names))
+        ranked = shuffled[np.argsort(-self.priorities(names, context)[shuffled], kind="stable")]
+        return [names[k] for k in (*ranked[:best], *rng.choice(ranked[best:], count - best, replace=False))]
+
+
+class HighestQuality(_Ranking):
+    """Invite the `size` clients with the highest scores, where a client without one has 1.
+
+    A share `explore` of the places goes to others at random, so that no client starves.
+    """
+
+    size: Size
+    scores: Scores
+
+    def check_names(self, names: Sequence[str], state: State) -> None:
+        check_scored(self.scores, names, state)
+
+    def priorities(self, names: Sequence[str], context: Context) -> Array:
+        return np.array([self.scores.get(name, 1.0) for name in names])
+
+
+class HighestLoss(_Ranking):
+    """Invite the `size` clients whose last reported `metric` was highest, and first those never heard.
+
+    A share `explore` of the places goes to others at random. After Cho et al., 2020.
+    """
+
+    size: Size
+    metric: str = "loss"
+
+    reads_metrics = True
+
+    def priorities(self, names: Sequence[str], context: Context) -> Array:
+        losses = _losses(context)
+        return np.array([losses.get(key, np.inf) for key in _keys(names)])
+
+    def observe(self, metrics: Mapping[str, Mapping[str, float]], context: Context) -> None:
+        reported = {name: values[self.metric] for name, values in metrics.items() if self.metric in values}
+        if metrics and not reported and not context.state:
+            raise RoundError(f"{self} needs clients to report the metric {self.metric!r}, and none did.")
+        # Saying nothing must not keep a client at the front for ever.
+        latest = [reported.get(name, np.finfo(float).min) for name in metrics]
+        losses = _losses(context) | dict(zip(_keys(metrics), latest, strict=True))
+        context.state.update(clients=np.array(list(losses), np.uint64), losses=np.array(list(losses.values())))
+
+
+def _keys(names: Iterable[str]) -> list[int]:
+    """State is arrays of numbers, so it holds names by their hashes."""
+    return [int.from_bytes(hashlib.blake2b(name.encode(errors="replace"), digest_size=8).digest()) for name in names]
+
+
+def _losses(context: Context) -> dict[int, float]:
+    state = context.state
+    return dict(zip(state["clients"].tolist(), state["losses"].tolist(), strict=True)) if state else {}

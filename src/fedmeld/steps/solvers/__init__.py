@@ -1,0 +1,1 @@
+"""The searches and iterations that rules run on small matrices."""

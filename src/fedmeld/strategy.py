@@ -1,0 +1,157 @@
+"""A strategy: which steps a round runs, in which order, and which mixes are invalid."""
+
+from functools import lru_cache
+from itertools import pairwise
+from typing import TypeAlias, TypeVar
+
+from fedmeld.errors import StrategyError
+from fedmeld.steps.averages import Additive, Mean
+from fedmeld.steps.base import REGISTRY, Filter, Optimizer, Rule, Sampler, Step
+from fedmeld.steps.privacy import PrivateMean
+from fedmeld.steps.sampling import Poisson
+from fedmeld.steps.text import parse_steps
+
+Kind = TypeVar("Kind", bound=Step)
+
+SLOTS: dict[type[Step], str] = {Sampler: "sampler", Filter: "filter", Rule: "rule", Optimizer: "optimiser"}
+"""The kinds of step, in the order in which they run."""
+
+StrategyLike: TypeAlias = "Strategy | Step | str"
+
+
+def _slot(step: Step) -> int:
+    return next(position for position, kind in enumerate(SLOTS) if isinstance(step, kind))
+
+
+class Strategy:
+    """At most one sampler, any filters, one rule and at most one optimiser, in that order.
+
+    Each argument is a step, a strategy or the text of either. The rule is `Mean` if none is given.
+    """
+
+    __slots__ = ("_hash", "defends", "filters", "optimizer", "privacy", "rule", "sampler", "steps")
+
+    steps: tuple[Step, ...]
+    sampler: Sampler | None
+    filters: tuple[Filter, ...]
+    rule: Rule
+    optimizer: Optimizer | None
+    privacy: PrivateMean | None
+    defends: bool
+    _hash: int
+
+    def __init__(self, *parts: StrategyLike) -> None:
+        given = [step for part in parts for step in _steps_of(part)]
+        _check_order(given)
+        if not any(isinstance(step, Rule) for step in given):
+            given = sorted([*given, Mean()], key=_slot)
+        steps = tuple(given)
+        derived = {
+            "steps": steps,
+            "sampler": _first(steps, Sampler),
+            "filters": tuple(step for step in steps if isinstance(step, Filter)),
+            "rule": _first(steps, Rule),
+            "optimizer": _first(steps, Optimizer),
+            "privacy": _first(steps, PrivateMean),
+            "defends": any(step.defence for step in steps),
+            "_hash": hash(steps),
+        }
+        for name, value in derived.items():
+            object.__setattr__(self, name, value)
+        self._check_mix()
+
+    @classmethod
+    def parse(cls, text: str) -> "Strategy":
+        """The strategy for a text such as `nnm(f=2), trimmed_mean(f=2), adam(lr=0.01)`."""
+        return cls(text)
+
+    @staticmethod
+    def of(given: StrategyLike) -> "Strategy":
+        if isinstance(given, Strategy):
+            return given
+        return _remembered(given, tuple(map(id, REGISTRY.values()))) if isinstance(given, str) else Strategy(given)
+
+    @property
+    def sampling_rate(self) -> float:
+        return self.sampler.rate if isinstance(self.sampler, Poisson) else 1.0
+
+    @property
+    def streams(self) -> bool:
+        """Whether it can take updates one at a time, in constant memory."""
+        return isinstance(self.rule, Additive) and all(s.per_client and not hasattr(s, "f") for s in self.filters)
+
+    def needs(self, callable_name: str) -> Step | None:
+        """The first step that relies on this argument of `Server`."""
+        return next((step for step in self.steps if step.needs_callable == callable_name), None)
+
+    def text(self, defaults: bool = False) -> str:
+        return ", ".join(step.text(defaults) for step in self.steps)
+
+    def _check_mix(self) -> None:
+        grouper = None
+        for step in (*self.filters, self.rule):
+            if grouper and step.needs_names:
+                raise StrategyError(f"{step.name} looks clients up by name, so it cannot follow {grouper.name}.")
+            if isinstance(step, Filter) and step.groups_clients:
+                grouper = step
+        for step in self.filters:
+            if self.privacy and not step.per_client:
+                raise StrategyError(
+                    f"{step} looks across clients, so one client could move the sum by more than its own "
+                    "clipped delta, and the noise of private_mean would not hide it."
+                )
+            if step.only_weights and not self.rule.uses_weights():
+                remedy = f" Use {self.rule.name}(weighted=True)." if hasattr(self.rule, "weighted") else ""
+                raise StrategyError(f"{step.name} only changes weights, which {self.rule.name} ignores.{remedy}")
+        if self.privacy and self.sampler and self.sampler.reads_metrics:
+            raise StrategyError(f"{self.sampler.name} selects by clients' un-noised reports, which breaks privacy.")
+
+    def __setattr__(self, name: str, value: object) -> None:
+        raise AttributeError("A strategy is frozen.")
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return type(self), self.steps
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Strategy) and self.steps == other.steps
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __str__(self) -> str:
+        return self.text()
+
+    def __repr__(self) -> str:
+        return f"Strategy({', '.join(map(repr, self.steps))})"
+
+
+@lru_cache(maxsize=64)
+def _remembered(text: str, _registered: tuple[int, ...]) -> Strategy:
+    """Keyed on the registry too, since a step of the user's may be defined again."""
+    return Strategy(text)
+
+
+def _first(steps: tuple[Step, ...], kind: type[Kind]) -> Kind | None:
+    return next((step for step in steps if isinstance(step, kind)), None)
+
+
+def _steps_of(part: object) -> tuple[Step, ...]:
+    if isinstance(part, str):
+        return tuple(parse_steps(part))
+    if isinstance(part, Strategy):
+        return part.steps
+    if isinstance(part, Step) and isinstance(part, tuple(SLOTS)):
+        return (part,)
+    if isinstance(part, type) and issubclass(part, Step):
+        raise StrategyError(f"Give an instance, {part.__name__}(), not the class.")
+    hint = " Weights go in weights=." if isinstance(part, list | tuple) else ""
+    raise StrategyError(f"A strategy is made of steps or their text, not {part!r:.60}.{hint}")
+
+
+def _check_order(steps: list[Step]) -> None:
+    slots = list(SLOTS.values())
+    for first, second in pairwise(steps):
+        if _slot(first) > _slot(second):
+            raise StrategyError(f"{second.name} must come before {first.name}: the order is {', '.join(slots)}.")
+        if _slot(first) == _slot(second) and not isinstance(first, Filter):
+            raise StrategyError(f"A strategy has one {slots[_slot(first)]}, not {first.name} and {second.name}.")
