@@ -1,0 +1,40 @@
+"""The public names, which `fedmeld` gives out on first use."""
+
+from fedmeld.aggregation import aggregate
+from fedmeld.checkpoints.keep import Keep
+from fedmeld.cohort.cohort import Cohort
+from fedmeld.cohort.matrix import Point
+from fedmeld.errors import (
+    BudgetError,
+    CheckpointError,
+    FedmeldError,
+    FedmeldWarning,
+    InvalidValueError,
+    ModelError,
+    RoundError,
+    StrategyError,
+)
+from fedmeld.server.messages import Report, Update
+from fedmeld.server.server import Server
+from fedmeld.steps.averages import Mean
+from fedmeld.steps.base import Context, Faulty, Filter, Optimizer, Rule, Sampler, Step
+from fedmeld.steps.clipping import ARC, CGE, CenteredClipping, Clip, FLTrust
+from fedmeld.steps.coordinate import MeaMed, Median, TrimmedMean
+from fedmeld.steps.distance import MDA, Bulyan, GeometricMedian, Krum, MoNNA, MultiKrum
+from fedmeld.steps.mixing import NNM, Bucketing
+from fedmeld.steps.optimizers import SGD, Adagrad, Adam, Momentum, Yogi
+from fedmeld.steps.privacy import PrivateMean
+from fedmeld.steps.sampling import HighestLoss, HighestQuality, Poisson, Uniform
+from fedmeld.steps.spectral import CAF, SMEA
+from fedmeld.steps.weighting import Attention, CapWeights, Gate, Quality
+from fedmeld.strategy import Strategy
+
+__all__ = [
+    "ARC", "CAF", "CGE", "MDA", "NNM", "SGD", "SMEA", "Adagrad", "Adam", "Attention", "Bucketing",
+    "BudgetError", "Bulyan", "CapWeights", "CenteredClipping", "CheckpointError", "Clip", "Cohort", "Context",
+    "FLTrust", "Faulty", "FedmeldError", "FedmeldWarning", "Filter", "Gate", "GeometricMedian", "HighestLoss",
+    "HighestQuality", "InvalidValueError", "Keep", "Krum", "MeaMed", "Mean", "Median", "MoNNA", "ModelError",
+    "Momentum", "MultiKrum", "Optimizer", "Point", "Poisson", "PrivateMean", "Quality", "Report", "RoundError",
+    "Rule", "Sampler", "Server", "Step", "Strategy", "StrategyError", "TrimmedMean", "Uniform", "Update",
+    "Yogi", "aggregate",
+]  # fmt: skip

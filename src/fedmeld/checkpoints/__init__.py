@@ -1,0 +1,1 @@
+"""Runs on disk. docs/checkpoints.md describes the format."""

@@ -1,0 +1,71 @@
+"""A run's folder: finding the newest whole round in it, and what privacy it has spent."""
+
+import re
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple, TypeVar
+
+from fedmeld.accounting import Ledger
+from fedmeld.checkpoints.snapshot import METADATA, ledger_from_json, unsealed
+from fedmeld.errors import CheckpointError, DamagedCheckpointError, warn
+
+Result = TypeVar("Result")
+
+RUN, HISTORY = "run.json", "history.jsonl"
+_ROUND = re.compile(r"round-(\d{6,})")
+
+
+def round_folder(folder: Path, round: int) -> Path:
+    return folder / f"round-{round:06d}"
+
+
+def rounds_in(folder: Path) -> list[int]:
+    names = [path.name for path in folder.iterdir()] if folder.is_dir() else []
+    return sorted(int(match[1]) for match in map(_ROUND.fullmatch, names) if match)
+
+
+def most_spent(*ledgers: Ledger) -> Ledger:
+    return {kind: max(ledger.get(kind, 0) for ledger in ledgers) for kind in sorted(set().union(*ledgers))}
+
+
+class Head(NamedTuple):
+    """A folder's latest state. If it has changed, someone else has written there."""
+
+    run: str | None
+    writer: str | None
+    newest: int | None
+    ledger: Ledger
+
+
+def head_of(folder: Path) -> Head:
+    rounds = rounds_in(folder)
+    # The ledger only ever grows, so each round's copy stands in for a damaged run.json.
+    for path in (folder / RUN, *(round_folder(folder, round) / METADATA for round in reversed(rounds))):
+        with suppress(DamagedCheckpointError):
+            content = unsealed(path)
+            return Head(
+                content["run"], content.get("writer"), max(rounds, default=None), ledger_from_json(content["ledger"])
+            )
+    return Head(None, None, max(rounds, default=None), {})
+
+
+def read_newest(folder: Path, read: Callable[[Path], Result], round: int | None = None) -> Result:
+    """What `read` makes of the chosen round, or else of the newest that is whole."""
+    rounds = rounds_in(folder)
+    if not rounds:
+        hint = f" Give the run's folder, {folder.parent}." if _ROUND.fullmatch(folder.name) else ""
+        raise CheckpointError(f"{folder} holds no checkpoint.{hint}")
+    if round is not None and round not in rounds:
+        raise CheckpointError(f"{folder} has no round {round}. It has {len(rounds)}, from {rounds[0]} to {rounds[-1]}.")
+    damage: list[str] = []
+    for candidate in reversed(rounds) if round is None else [round]:
+        try:
+            result = read(round_folder(folder, candidate))
+        except DamagedCheckpointError as error:
+            damage.append(str(error))
+            continue
+        if damage:
+            warn(f"{'; '.join(damage[:3])}. Using round {candidate}, the newest that is whole.")
+        return result
+    raise CheckpointError(f"No whole checkpoint: {'; '.join(damage[:3])}.")

@@ -1,0 +1,62 @@
+"""The record of each round, as lines of JSON."""
+
+import json
+import weakref
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from pathlib import Path
+from tempfile import SpooledTemporaryFile
+from typing import Any
+
+from fedmeld.errors import warn
+
+Record = dict[str, Any]
+
+
+def encoded(record: Record) -> bytes:
+    return json.dumps(record, allow_nan=False).encode() + b"\n"
+
+
+class History:
+    """Past a few rounds it lives in a temporary file, so that a long run does not grow in memory."""
+
+    def __init__(self, records: Iterable[Record] = ()) -> None:
+        self._file = SpooledTemporaryFile(32 * 1024)  # noqa: SIM115
+        weakref.finalize(self, self._file.close)
+        for record in records:
+            self.append(record)
+
+    def append(self, record: Record) -> None:
+        self._file.seek(0, 2)
+        self._file.write(encoded(record))
+
+    def lines(self) -> Iterator[bytes]:
+        self._file.seek(0)
+        return iter(self._file)
+
+    def records(self) -> list[Record]:
+        return _merged(map(json.loads, self.lines()))
+
+
+def _merged(lines: Iterable[Record]) -> list[Record]:
+    """A later line for a round replaces an earlier one."""
+    by_round = {record["round"]: record for record in lines}
+    return [by_round[round] for round in sorted(by_round)]
+
+
+def read_history(path: Path, last_round: int) -> list[Record]:
+    """The records up to a round. A crash may have left later ones, or half a line."""
+
+    def parsed() -> Iterator[Record]:
+        with path.open("rb") as file:
+            for line in file:
+                with suppress(ValueError, TypeError, KeyError, RecursionError):
+                    record = json.loads(line)
+                    encoded(record)
+                    if isinstance(record["round"], int) and 0 < record["round"] <= last_round:
+                        yield record
+
+    records = _merged(parsed()) if path.exists() else []
+    if len(records) < last_round:
+        warn(f"{path} is damaged: it lacks {last_round - len(records)} of {last_round} rounds. The models are whole.")
+    return records

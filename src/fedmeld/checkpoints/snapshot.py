@@ -1,0 +1,164 @@
+"""Everything that a server holds between rounds, and its form as one folder of files."""
+
+import json
+import zlib
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fedmeld import __version__
+from fedmeld.accounting import Ledger
+from fedmeld.checkpoints.keep import Keep
+from fedmeld.errors import CheckpointError, DamagedCheckpointError
+from fedmeld.models.atomic import sync
+from fedmeld.models.containers import Flat, Form
+from fedmeld.models.files import SAFETENSORS
+from fedmeld.models.layout import Layout
+from fedmeld.models.tensors import Array
+from fedmeld.steps.base import State
+from fedmeld.strategy import Strategy
+
+FORMAT = 1
+MODEL, STATE, METADATA = "model.safetensors", "state.safetensors", "metadata.json"
+_LARGEST_JSON_BYTES = 64 * 1024 * 1024
+
+
+@dataclass(frozen=True)
+class Settings:
+    seed: int = 0
+    population: int | None = None
+    min_updates: int = 1
+    keep: Keep | None = None
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    run: str
+    """Tells this run's checkpoints from another's."""
+    round: int
+    strategy: Strategy
+    settings: Settings
+    layout: Layout
+    form: Form
+    tensors: Sequence[Array]
+    master: Array | None
+    states: Sequence[State]
+    ledger: Ledger
+
+
+def now() -> str:
+    return datetime.now(UTC).isoformat(timespec="seconds")
+
+
+def ledger_to_json(ledger: Ledger) -> list[dict[str, float]]:
+    return [{"noise_multiplier": z, "sampling_rate": rate, "rounds": count} for (z, rate), count in ledger.items()]
+
+
+def ledger_from_json(rows: Any) -> Ledger:
+    return {(row["noise_multiplier"], row["sampling_rate"]): row["rounds"] for row in rows}
+
+
+def sealed(content: dict[str, Any]) -> bytes:
+    """JSON that carries its own checksum."""
+    return json.dumps(content | {"crc32": zlib.crc32(json.dumps(content).encode())}, indent=1).encode()
+
+
+def unsealed(path: Path) -> dict[str, Any]:
+    try:
+        with path.open("rb") as file:
+            content: dict[str, Any] = json.loads(file.read(_LARGEST_JSON_BYTES))
+        whole = content.pop("crc32") == zlib.crc32(json.dumps(content).encode())
+    except FileNotFoundError:
+        raise DamagedCheckpointError(f"{path} is missing") from None
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
+        whole = False
+    if not whole:
+        raise DamagedCheckpointError(f"{path} is damaged")
+    if content.get("format") != FORMAT:
+        raise CheckpointError(
+            f"{path} has format {content.get('format')}, and this fedmeld reads {FORMAT}. Upgrade it."
+        )
+    return content
+
+
+def _checksum(path: Path) -> int:
+    checksum = 0
+    with path.open("rb") as file:
+        while chunk := file.read(1 << 20):
+            checksum = zlib.crc32(chunk, checksum)
+    return checksum
+
+
+def write(snapshot: Snapshot, folder: Path) -> None:
+    """Write the files into an empty folder, and sync them."""
+    layout = snapshot.layout
+    state = {f"{place}.{name}": array for place, arrays in enumerate(snapshot.states) for name, array in arrays.items()}
+    files = {MODEL: dict(zip(layout.names, snapshot.tensors, strict=True))}
+    if snapshot.master is not None:
+        state["master"] = snapshot.master
+    if state:
+        files[STATE] = state
+    (folder / METADATA).touch()
+    for name, tensors in files.items():
+        SAFETENSORS.write(folder / name, tensors, {"format": "pt"})  # transformers refuses a file without it
+        (folder / name).chmod((folder / METADATA).stat().st_mode)
+    metadata = {
+        "format": FORMAT,
+        "fedmeld": __version__,
+        "run": snapshot.run,
+        "round": snapshot.round,
+        "time": now(),
+        "parameters": sum(part.size for part in layout.parts),
+        "strategy": snapshot.strategy.text(defaults=True),
+        "settings": asdict(snapshot.settings),
+        "ledger": ledger_to_json(snapshot.ledger),
+        "delta": snapshot.strategy.privacy.delta if snapshot.strategy.privacy else None,
+        "tensors": list(layout.names),
+        "buffers": [layout.names[index] for index in layout.buffers.indices],
+        "container": snapshot.form,
+        "checksums": {name: _checksum(folder / name) for name in files},
+    }
+    try:
+        (folder / METADATA).write_bytes(sealed(metadata))
+    except TypeError as error:
+        raise CheckpointError(f"A checkpointed model's keys must be strings or integers ({error}).") from None
+    for path in (*(folder / name for name in (*files, METADATA)), folder):
+        sync(path)
+
+
+def verified_metadata(folder: Path) -> dict[str, Any]:
+    """The metadata, once every file is found whole."""
+    metadata = unsealed(folder / METADATA)
+    for name in (MODEL, STATE):
+        expected = metadata["checksums"].get(name)
+        if expected is not None and not ((folder / name).is_file() and _checksum(folder / name) == expected):
+            raise DamagedCheckpointError(f"{folder / name} is damaged or missing")
+    return metadata
+
+
+def same_content(first: Path, second: Path) -> bool:
+    return verified_metadata(first) | {"time": ""} == unsealed(second / METADATA) | {"time": ""}
+
+
+def read(folder: Path) -> Snapshot:
+    metadata = verified_metadata(folder)
+    strategy, names = Strategy.parse(metadata["strategy"]), tuple(metadata["tensors"])
+    model = SAFETENSORS.read(folder / MODEL)
+    flat = Flat(names, [model[name] for name in names], model, buffers=frozenset(metadata["buffers"]))
+    layout = Layout.of(flat)
+    arrays = SAFETENSORS.read(folder / STATE) if STATE in metadata["checksums"] else {}
+    master = np.array(arrays.pop("master")) if "master" in arrays else None
+    states: list[State] = [{} for _ in strategy.steps]
+    for key, array in arrays.items():
+        place, _, name = key.partition(".")
+        states[int(place)][name] = np.array(array)
+    keep = metadata["settings"]["keep"]
+    settings = Settings(**metadata["settings"] | {"keep": keep and Keep(**keep)})
+    return Snapshot(
+        metadata["run"], metadata["round"], strategy, settings, layout, metadata["container"],
+        layout.copy(flat.tensors), master, states, ledger_from_json(metadata["ledger"]),
+    )  # fmt: skip

@@ -1,0 +1,173 @@
+"""Adding rounds to a run's folder, so that a crash at any moment loses none that had finished."""
+
+import os
+import secrets
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from weakref import WeakValueDictionary
+
+from filelock import BaseFileLock, FileLock, Timeout
+from safetensors import SafetensorError
+
+from fedmeld.checkpoints import snapshot as files
+from fedmeld.checkpoints.folder import HISTORY, RUN, Head, head_of, round_folder, rounds_in
+from fedmeld.checkpoints.history import History, Record, encoded
+from fedmeld.checkpoints.snapshot import FORMAT, Snapshot, ledger_to_json, now, sealed, unsealed
+from fedmeld.errors import CheckpointError, DamagedCheckpointError
+from fedmeld.models.atomic import PARTIAL, partial_beside, replacing, sync
+
+# Servers in one process share the lock: the newest to write takes over, as a notebook needs.
+_LOCKS: WeakValueDictionary[tuple[int, int, int], BaseFileLock] = WeakValueDictionary()
+
+
+def _locked(folder: Path) -> BaseFileLock:
+    path = folder / ".lock"
+
+    def identity() -> tuple[int, int, int]:
+        return os.getpid(), path.stat().st_dev, path.stat().st_ino
+
+    if path.exists() and (held := _LOCKS.get(identity())):
+        return held
+    lock = FileLock(path, thread_local=False)
+    try:
+        lock.acquire(timeout=0)
+    except Timeout:
+        raise CheckpointError(f"Another process is writing to {folder}. A run has one writer at a time.") from None
+    _LOCKS[identity()] = lock
+    return lock
+
+
+class Writer:
+    """Locks the folder from its first write until it is dropped."""
+
+    def __init__(self, folder: Path, expected: Head | None = None) -> None:
+        """`expected` is the folder as it was when the server was loaded from it."""
+        self.folder, self._expected = folder.absolute(), expected
+        self._lock: BaseFileLock | None = None
+        self._token = secrets.token_hex(8)
+        self._run_file = b""
+        self._tidy = False
+        self._merits: dict[int, float | None] = {}
+
+    def write(self, snapshot: Snapshot, history: History, record: Record | None = None) -> None:
+        """Add the snapshot's round. `history` comes before `record`, the round's own line if it is new."""
+        with self._reporting():
+            if self._lock is None:
+                self._claim(snapshot)
+            else:
+                self._check_still_ours()
+            self._write_run_file(snapshot)  # privacy is charged before the model exists
+            partial = partial_beside(self.folder / RUN)
+            try:
+                partial.mkdir()
+                files.write(snapshot, partial)
+                tidy, self._tidy = self._tidy, False
+                if not tidy or not record:
+                    self._set_aside_from(snapshot.round + (not record))
+                    self._start_history(snapshot, history)
+                self._publish(partial, snapshot, record)
+                self._tidy = True
+            finally:
+                shutil.rmtree(partial, ignore_errors=True)
+            self._prune(snapshot, record)
+
+    def holds(self, round: int) -> bool:
+        """Whether this writer has the folder, and a whole copy of that round as its newest."""
+        with suppress(CheckpointError):
+            self._check_still_ours()
+            return self._tidy and files.verified_metadata(round_folder(self.folder, round))["round"] == round
+        return False
+
+    @contextmanager
+    def _reporting(self) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, SafetensorError) as error:
+            raise CheckpointError(f"Cannot write a checkpoint in {self.folder}: {error}") from error
+
+    def _claim(self, snapshot: Snapshot) -> None:
+        if self._expected is None:
+            self.folder.mkdir(parents=True, exist_ok=True)
+            sync(self.folder.parent)
+        elif not self.folder.is_dir():
+            raise self._deleted()
+        lock, head = _locked(self.folder), head_of(self.folder)
+        if self._expected not in (None, head):
+            raise CheckpointError(f"Another server has written to {self.folder} since this one was loaded.")
+        if head.run != snapshot.run and (head.newest is not None or head.ledger):
+            raise CheckpointError(
+                f"{self.folder} already holds a run. Resume it with Server.load, or choose another folder."
+            )
+        if any(count > snapshot.ledger.get(kind, 0) for kind, count in head.ledger.items()):
+            raise CheckpointError(f"The run in {self.folder} has spent more privacy than this server knows of.")
+        for leftover in self.folder.glob(PARTIAL):
+            shutil.rmtree(leftover) if leftover.is_dir() else leftover.unlink()
+        self._write_run_file(snapshot)
+        self._lock = lock
+
+    def _check_still_ours(self) -> None:
+        try:
+            writer = unsealed(self.folder / RUN)["writer"]
+        except DamagedCheckpointError:
+            raise self._deleted() from None
+        if writer != self._token:
+            raise CheckpointError(f"Another server has taken over {self.folder}. A run has one writer at a time.")
+
+    def _deleted(self) -> CheckpointError:
+        return CheckpointError(
+            f"{self.folder} or its {RUN} was deleted or damaged. server.save() of that folder starts it again."
+        )
+
+    def _write_run_file(self, snapshot: Snapshot) -> None:
+        ledger = ledger_to_json(snapshot.ledger)
+        content = sealed({"format": FORMAT, "run": snapshot.run, "writer": self._token, "ledger": ledger})
+        if content != self._run_file:
+            with replacing(self.folder / RUN) as temporary:
+                temporary.write_bytes(content)
+            self._run_file = content
+
+    def _set_aside_from(self, first: int) -> None:
+        """Rounds that the run is about to redo are moved, with their history, never deleted."""
+        if later := [round for round in rounds_in(self.folder) if round >= first]:
+            aside = self.folder / f"replaced-{now().replace(':', '')[:17]}-{secrets.token_hex(2)}"
+            aside.mkdir()
+            with suppress(FileNotFoundError):
+                shutil.copyfile(self.folder / HISTORY, aside / HISTORY)
+            for round in reversed(later):
+                round_folder(self.folder, round).rename(round_folder(aside, round))
+
+    def _start_history(self, snapshot: Snapshot, history: History) -> None:
+        with replacing(self.folder / HISTORY) as temporary, temporary.open("wb") as file:
+            file.writelines(history.lines())
+        if keep := snapshot.settings.keep:
+            merits = {record["round"]: keep.merit(record) for record in history.records()}
+            self._merits = {round: merits.get(round) for round in (*rounds_in(self.folder), snapshot.round)}
+
+    def _publish(self, partial: Path, snapshot: Snapshot, record: Record | None) -> None:
+        target = round_folder(self.folder, snapshot.round)
+        if record:
+            self.append(record)
+        elif target.exists():
+            with suppress(DamagedCheckpointError):
+                if files.same_content(target, partial):
+                    return
+            self._set_aside_from(snapshot.round)
+        partial.rename(target)
+        sync(self.folder)
+
+    def append(self, record: Record) -> None:
+        with self._reporting():
+            with (self.folder / HISTORY).open("ab") as file:
+                file.write(encoded(record))
+            sync(self.folder / HISTORY)
+
+    def _prune(self, snapshot: Snapshot, record: Record | None) -> None:
+        if keep := snapshot.settings.keep:
+            if record:
+                self._merits[snapshot.round] = keep.merit(record)
+            for round in keep.surplus(self._merits):
+                del self._merits[round]
+                with suppress(FileNotFoundError):  # renamed first, so that no half-deleted round is left
+                    shutil.rmtree(round_folder(self.folder, round).rename(partial_beside(self.folder / RUN)))

@@ -1,0 +1,70 @@
+"""Checking each update as it arrives. A bad one is rejected with its reason, and the round goes on."""
+
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from typing import Any
+
+from fedmeld.errors import InvalidValueError
+from fedmeld.models.containers import Flat, detached, flatten
+from fedmeld.models.layout import Layout
+from fedmeld.rounds.screening import Entry, check_distinct_memory, checked_weight
+from fedmeld.server.messages import Update, numeric
+
+HEAVIEST = 1e100
+"""A weight above this could overflow a running sum."""
+MOST_METRICS = 1000
+
+
+class Intake:
+    def __init__(self, layout: Layout, invited: Collection[str] | None, rejected: dict[str, str]) -> None:
+        self.layout, self.invited, self.rejected = layout, invited, rejected
+        self.names: dict[str, None] = {}
+        """Everyone who replied, in order."""
+        self.repeated: dict[str, str] = {}
+        self.metrics: dict[str, dict[str, float]] = {}
+        self._all_named = True
+
+    def size(self) -> int:
+        """The round's size: those invited, or else those who replied."""
+        return len(self.names if self.invited is None else self.invited)
+
+    def stream(self, updates: Iterable[Any]) -> Iterator[Entry]:
+        """Entries in order of arrival. Each must be used before the next is drawn."""
+        position = 0
+        for update in updates:  # `enumerate` would keep the last update alive
+            checked, position = self._check(update, position, copy=False), position + 1
+            del update
+            if checked:
+                yield checked.pop()[0]
+
+    def collect(self, updates: Iterable[Any]) -> list[Entry]:
+        """All the entries, sorted by name if every update has one. A generator's items are copied."""
+        copy = not isinstance(updates, list | tuple)
+        checked = [pair for position, update in enumerate(updates) for pair in self._check(update, position, copy)]
+        if self._all_named:
+            checked.sort(key=lambda pair: pair[0].name)
+        check_distinct_memory([entry.name for entry, _ in checked], [flat for _, flat in checked])
+        return [entry for entry, _ in checked]
+
+    def _check(self, given: Any, position: int, copy: bool) -> list[tuple[Entry, Flat]]:
+        update = given if isinstance(given, Update) else Update(given)
+        name = str(position if update.client is None else update.client)
+        if name in self.names:
+            self.repeated[name] = "its name is repeated; only its first update counts"
+            return []
+        self.names[name] = None
+        self._all_named &= update.client is not None
+        try:
+            if self.invited is not None and name not in self.invited:
+                raise InvalidValueError("it was not invited")
+            if (weight := checked_weight(update.weight)) > HEAVIEST:
+                raise InvalidValueError(f"its weight is above the limit of {HEAVIEST:g}")
+            if isinstance(update.metrics, Mapping) and len(update.metrics) > MOST_METRICS:
+                raise InvalidValueError(f"it reports more than the limit of {MOST_METRICS} metrics")
+            flat = detached(update.model) if copy else flatten(update.model)
+            entry = Entry(name, self.layout.conform(flat), weight)
+        except InvalidValueError as error:
+            self.rejected[name] = str(error)[:500]
+            return []
+        if update.metrics is not None:
+            self.metrics[name] = numeric(update.metrics)
+        return [(entry, flat)]
