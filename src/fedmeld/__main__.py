@@ -1,0 +1,3 @@
+from fedmeld.cli.main import main
+
+main()

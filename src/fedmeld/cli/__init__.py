@@ -1,0 +1,1 @@
+"""The `fedmeld` command. Each module imports the library only when its command runs, so help is quick."""

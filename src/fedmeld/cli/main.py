@@ -1,0 +1,47 @@
+"""The command's entry point."""
+
+import sys
+import warnings
+from typing import Annotated
+
+import typer
+
+from fedmeld import __version__
+from fedmeld.cli.aggregate import aggregate
+from fedmeld.cli.console import complain
+from fedmeld.cli.privacy import privacy
+from fedmeld.cli.runs import inspect
+from fedmeld.cli.steps import list_steps
+from fedmeld.errors import FedmeldError, FedmeldWarning
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+app.command()(aggregate)
+app.command()(inspect)
+app.command("list")(list_steps)
+app.command()(privacy)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        typer.echo(f"fedmeld {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    """Federated-learning aggregation: turn the clients' models into the next global model."""
+
+
+def main() -> None:
+    with warnings.catch_warnings():
+        warnings.simplefilter("default", FedmeldWarning)
+        warnings.showwarning = lambda message, *_, **__: complain(f"Warning: {message}")
+        try:
+            app(prog_name="fedmeld")
+        except (FedmeldError, OSError) as error:
+            complain(f"Error: {error}")
+            sys.exit(1)

@@ -1,0 +1,51 @@
+"""`fedmeld inspect`."""
+
+import math
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from fedmeld.cli.console import AsJson, print_json, print_table, say
+
+
+def inspect(
+    folder: Annotated[Path, typer.Argument(help="A run's checkpoint folder.")],
+    last: Annotated[int, typer.Option(min=0, help="How many rounds to show.")] = 20,
+    as_json: AsJson = False,
+) -> None:
+    """Show a checkpointed run: its strategy, rounds, rejections and privacy spent."""
+    from fedmeld.checkpoints.overview import overview
+
+    run = overview(folder)
+    if as_json:
+        print_json(run)
+        return
+    say(f"strategy     {run['strategy']}")
+    say(f"round        {run['round']}, saved {run['time']}")
+    say(f"parameters   {run['parameters']:,}")
+    say(f"checkpoints  {len(run['checkpoints'])}, from round {run['checkpoints'][0]} to {run['checkpoints'][-1]}")
+    if spent := run["privacy"]:
+        epsilon = math.inf if spent["epsilon"] is None else spent["epsilon"]
+        say(f"privacy      ε = {epsilon:.4g} at δ = {spent['delta']:g}, over {spent['releases']} releases")
+    if records := run["history"][-last:] if last else []:
+        say("")
+        _print_rounds(records)
+
+
+def _print_rounds(records: list[dict[str, Any]]) -> None:
+    measured = [
+        record.get("metrics", {}) | ({"score": record["score"]} if "score" in record else {}) for record in records
+    ]
+    metrics = list(dict.fromkeys(name for values in measured for name in values))[:8]
+    rows = [
+        (
+            record["round"],
+            len(record["accepted"]) if "accepted" in record else "private",
+            record.get("f", ""),
+            *(f"{values[name]:.4g}" if name in values else "" for name in metrics),
+            "; ".join(f"{name}: {reason}" for name, reason in list(record.get("rejected", {}).items())[:3]),
+        )
+        for record, values in zip(records, measured, strict=True)
+    ]
+    print_table(["round", "accepted", "f", *metrics, "rejected"], rows)
