@@ -93,7 +93,7 @@ def merge(
 
 def _check_usable(strategy: Strategy, base: Model) -> None:
     for step in strategy.steps:
-        if step.needs_callable or step is strategy.sampler:
+        if step.needs_callable or step is strategy.sampler or step in strategy.algorithms:
             lack = f"the callable {step.needs_callable}=" if step.needs_callable else "rounds"
             raise StrategyError(f"{step.name} needs {lack}, so it runs only in a Server.")
         if step.needs_base and base is None:

@@ -1,19 +1,29 @@
 """A strategy: which steps a round runs, in which order, and which mixes are invalid."""
 
+from collections.abc import Iterable
 from functools import lru_cache
 from itertools import pairwise
 from typing import TypeAlias, TypeVar
 
 from fedmeld.errors import StrategyError
+from fedmeld.models.containers import Flat
+from fedmeld.models.layout import Layout
+from fedmeld.specs.text import parse
 from fedmeld.steps.averages import Additive, Mean
-from fedmeld.steps.base import REGISTRY, Filter, Optimizer, Rule, Sampler, Step
+from fedmeld.steps.base import STEPS, Filter, Optimizer, Rule, Sampler, Step
+from fedmeld.steps.clients import ClientAlgorithm
 from fedmeld.steps.privacy import PrivateMean
 from fedmeld.steps.sampling import Poisson
-from fedmeld.steps.text import parse_steps
 
 Kind = TypeVar("Kind", bound=Step)
 
-SLOTS: dict[type[Step], str] = {Sampler: "sampler", Filter: "filter", Rule: "rule", Optimizer: "optimiser"}
+SLOTS: dict[type[Step], str] = {
+    Sampler: "sampler",
+    ClientAlgorithm: "client algorithm",
+    Filter: "filter",
+    Rule: "rule",
+    Optimizer: "optimiser",
+}
 """The kinds of step, in the order in which they run."""
 
 StrategyLike: TypeAlias = "Strategy | Step | str"
@@ -24,15 +34,16 @@ def _slot(step: Step) -> int:
 
 
 class Strategy:
-    """At most one sampler, any filters, one rule and at most one optimiser, in that order.
+    """At most one sampler, any client algorithms, any filters, one rule and at most one optimiser, in that order.
 
     Each argument is a step, a strategy or the text of either. The rule is `Mean` if none is given.
     """
 
-    __slots__ = ("_hash", "defends", "filters", "optimizer", "privacy", "rule", "sampler", "steps")
+    __slots__ = ("_hash", "algorithms", "defends", "filters", "optimizer", "privacy", "rule", "sampler", "steps")
 
     steps: tuple[Step, ...]
     sampler: Sampler | None
+    algorithms: tuple[ClientAlgorithm, ...]
     filters: tuple[Filter, ...]
     rule: Rule
     optimizer: Optimizer | None
@@ -49,6 +60,7 @@ class Strategy:
         derived = {
             "steps": steps,
             "sampler": _first(steps, Sampler),
+            "algorithms": tuple(step for step in steps if isinstance(step, ClientAlgorithm)),
             "filters": tuple(step for step in steps if isinstance(step, Filter)),
             "rule": _first(steps, Rule),
             "optimizer": _first(steps, Optimizer),
@@ -69,7 +81,7 @@ class Strategy:
     def of(given: StrategyLike) -> "Strategy":
         if isinstance(given, Strategy):
             return given
-        return _remembered(given, tuple(map(id, REGISTRY.values()))) if isinstance(given, str) else Strategy(given)
+        return _remembered(given, tuple(map(id, STEPS.members.values()))) if isinstance(given, str) else Strategy(given)
 
     @property
     def sampling_rate(self) -> float:
@@ -78,7 +90,13 @@ class Strategy:
     @property
     def streams(self) -> bool:
         """Whether it can take updates one at a time, in constant memory."""
-        return isinstance(self.rule, Additive) and all(s.per_client and not hasattr(s, "f") for s in self.filters)
+        alone = all(step.per_client and not hasattr(step, "f") for step in self.filters)
+        return isinstance(self.rule, Additive) and alone and not any(step.reports for step in self.algorithms)
+
+    def layout(self, model: Flat, buffers: Iterable[str | int] = ()) -> Layout:
+        """The model's layout, with the tensors that this strategy leaves on the clients."""
+        local = frozenset[str]().union(*(step.local_tensors(model) for step in self.algorithms))
+        return Layout.of(model, buffers, local=local)
 
     def needs(self, callable_name: str) -> Step | None:
         """The first step that relies on this argument of `Server`."""
@@ -88,6 +106,12 @@ class Strategy:
         return ", ".join(step.text(defaults) for step in self.steps)
 
     def _check_mix(self) -> None:
+        for place, algorithm in enumerate(self.algorithms):
+            for other in self.steps:
+                if reason := other is not algorithm and algorithm.objection(other):
+                    raise StrategyError(f"{algorithm.name} cannot be used with {other.name}: {reason}.")
+            if type(algorithm) in map(type, self.algorithms[:place]):
+                raise StrategyError(f"A strategy may have {algorithm.name} only once.")
         grouper = None
         for step in (*self.filters, self.rule):
             if grouper and step.needs_names:
@@ -137,7 +161,7 @@ def _first(steps: tuple[Step, ...], kind: type[Kind]) -> Kind | None:
 
 def _steps_of(part: object) -> tuple[Step, ...]:
     if isinstance(part, str):
-        return tuple(parse_steps(part))
+        return tuple(parse(part, Step))
     if isinstance(part, Strategy):
         return part.steps
     if isinstance(part, Step) and isinstance(part, tuple(SLOTS)):
@@ -153,5 +177,5 @@ def _check_order(steps: list[Step]) -> None:
     for first, second in pairwise(steps):
         if _slot(first) > _slot(second):
             raise StrategyError(f"{second.name} must come before {first.name}: the order is {', '.join(slots)}.")
-        if _slot(first) == _slot(second) and not isinstance(first, Filter):
+        if _slot(first) == _slot(second) and not isinstance(first, Filter | ClientAlgorithm):
             raise StrategyError(f"A strategy has one {slots[_slot(first)]}, not {first.name} and {second.name}.")

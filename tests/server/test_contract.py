@@ -5,7 +5,7 @@ import pytest
 
 import fedmeld as fm
 from fedmeld import testing
-from fedmeld.steps.base import REGISTRY
+from fedmeld.steps.base import STEPS
 
 pytestmark = pytest.mark.filterwarnings("ignore:With .* clients a round")
 
@@ -14,13 +14,14 @@ ARGUMENTS = {
     "poisson": "0.8",
     "highest_quality": "8, {'3': 2}",
     "highest_loss": "8",
+    "personal": "['b']",
     "quality": "{'3': 2}",
     "cap_weights": "0.12",
     "monna": "trusted='0'",
     "centered_clipping": "0.3, 2",
     "private_mean": "0.5, quantile=0.5, insecure_noise_seed=1",
 }
-NAMES = {step.name for step in REGISTRY.values() if step.__module__.startswith("fedmeld.")}
+NAMES = {step.name for step in STEPS.kinds() if step.__module__.startswith("fedmeld.")}
 STRATEGIES = [f"{name}({ARGUMENTS.get(name, '')})" for name in sorted(NAMES)] + [
     "robust, yogi(decay=0.9)",
     "poisson(0.7), clip(0.4), gate, private_mean(0.5, insecure_noise_seed=1), adam",
@@ -99,7 +100,7 @@ def test_the_checks_catch_broken_steps(step, promise):
 
 
 def test_a_users_step_cannot_take_a_name_of_ours():
-    with pytest.raises(fm.StrategyError, match="belongs to a step in fedmeld"):
+    with pytest.raises(fm.StrategyError, match="is taken in fedmeld"):
 
         class Median(fm.Rule):
             def combine(self, cohort, context):

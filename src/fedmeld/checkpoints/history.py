@@ -23,12 +23,18 @@ class History:
     def __init__(self, records: Iterable[Record] = ()) -> None:
         self._file = SpooledTemporaryFile(32 * 1024)  # noqa: SIM115
         weakref.finalize(self, self._file.close)
+        self._last = b"null"
         for record in records:
             self.append(record)
 
     def append(self, record: Record) -> None:
+        self._last = encoded(record)
         self._file.seek(0, 2)
-        self._file.write(encoded(record))
+        self._file.write(self._last)
+
+    def last(self) -> Record | None:
+        record: Record | None = json.loads(self._last)
+        return record
 
     def lines(self) -> Iterator[bytes]:
         self._file.seek(0)

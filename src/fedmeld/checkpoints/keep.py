@@ -11,7 +11,8 @@ from fedmeld.errors import InvalidValueError, warn
 class Keep:
     """Keep the `last` rounds, and the one with the `lowest` or `highest` value of a metric.
 
-    The metric is one that clients report, or "score" for the server's own validation.
+    The metric is one of a round's `evaluation`, one that clients report with their updates, or
+    "score" for the server's own validation.
     """
 
     last: int = 2
@@ -30,7 +31,7 @@ class Keep:
 
     def merit(self, record: Mapping[str, Any]) -> float | None:
         """How good a round of the history was. Higher is better."""
-        value = record.get("metrics", {}).get(self.metric)
+        value = (record.get("metrics", {}) | record.get("evaluation", {})).get(self.metric)
         if self.metric == "score":
             value = record.get("score", value)
         return None if value is None else -value if self.lowest else value

@@ -149,7 +149,7 @@ def read(folder: Path) -> Snapshot:
     strategy, names = Strategy.parse(metadata["strategy"]), tuple(metadata["tensors"])
     model = SAFETENSORS.read(folder / MODEL)
     flat = Flat(names, [model[name] for name in names], model, buffers=frozenset(metadata["buffers"]))
-    layout = Layout.of(flat)
+    layout = strategy.layout(flat)
     arrays = SAFETENSORS.read(folder / STATE) if STATE in metadata["checksums"] else {}
     master = np.array(arrays.pop("master")) if "master" in arrays else None
     states: list[State] = [{} for _ in strategy.steps]

@@ -148,7 +148,7 @@ class Writer:
     def _publish(self, partial: Path, snapshot: Snapshot, record: Record | None) -> None:
         target = round_folder(self.folder, snapshot.round)
         if record:
-            self.append(record)
+            self._append(record)
         elif target.exists():
             with suppress(DamagedCheckpointError):
                 if files.same_content(target, partial):
@@ -157,11 +157,19 @@ class Writer:
         partial.rename(target)
         sync(self.folder)
 
-    def append(self, record: Record) -> None:
+    def annotate(self, snapshot: Snapshot, history: History, record: Record) -> None:
+        """Replace the record of the snapshot's round."""
+        if not self._tidy:  # loaded, and not yet written to
+            self.write(snapshot, history)
         with self._reporting():
-            with (self.folder / HISTORY).open("ab") as file:
-                file.write(encoded(record))
-            sync(self.folder / HISTORY)
+            self._check_still_ours()
+            self._append(record)
+            self._prune(snapshot, record)
+
+    def _append(self, record: Record) -> None:
+        with (self.folder / HISTORY).open("ab") as file:
+            file.write(encoded(record))
+        sync(self.folder / HISTORY)
 
     def _prune(self, snapshot: Snapshot, record: Record | None) -> None:
         if keep := snapshot.settings.keep:

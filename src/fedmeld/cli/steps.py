@@ -8,15 +8,14 @@ from fedmeld.cli.console import AsJson, Imports, import_modules, print_json, pri
 
 def list_steps(imports: Imports = None, as_json: AsJson = False) -> None:
     """Show every step and preset that a strategy can hold."""
-    from fedmeld.steps.base import REGISTRY
-    from fedmeld.steps.text import PRESETS
+    from fedmeld.steps.base import PRESETS, STEPS
     from fedmeld.strategy import SLOTS
 
     import_modules(imports)
     rows = [
         (slot, step.name, _arguments(step), inspect.cleandoc(step.__doc__ or "").partition("\n")[0])
         for kind, slot in SLOTS.items()
-        for step in dict.fromkeys(REGISTRY.values())
+        for step in STEPS.kinds()
         if issubclass(step, kind)
     ] + [("preset", name, "", meaning) for name, meaning in PRESETS.items()]
     headers = ("kind", "name", "arguments", "summary")

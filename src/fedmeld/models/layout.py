@@ -9,7 +9,7 @@ from operator import attrgetter
 import numpy as np
 
 from fedmeld.errors import MismatchError, ModelError, listing
-from fedmeld.models.containers import Flat
+from fedmeld.models.containers import Flat, positions
 from fedmeld.models.roles import matching, usual_buffers
 from fedmeld.models.tensors import FLOAT32, FLOAT64, Array, DType, Tensor, is_floating, largest, read_whole
 
@@ -62,26 +62,41 @@ class Layout:
     """What every model in a round must look like, and how each of its tensors is merged.
 
     *Trained* tensors go through the strategy as one vector. *Buffers* take a mean or a median of
-    their own. *Counters*, the integer and boolean tensors, take the lower median.
+    their own. *Counters*, the integer and boolean tensors, take the lower median. *Local* tensors
+    stay on the clients, and keep their first values here.
     """
 
     def __init__(
-        self, names: tuple[str, ...], shapes: tuple[Shape, ...], dtypes: tuple[DType, ...], declared: frozenset[str]
+        self,
+        names: tuple[str, ...],
+        shapes: tuple[Shape, ...],
+        dtypes: tuple[DType, ...],
+        declared: frozenset[str],
+        local: frozenset[str],
     ) -> None:
         self.names, self.shapes, self.dtypes = names, shapes, dtypes
         floating = list(map(is_floating, dtypes))
         buffers = declared | usual_buffers(names, shapes, floating)
-        floats = [index for index in range(len(names)) if floating[index]]
+        shared = [index for index, name in enumerate(names) if name not in local]
+        floats = [index for index in shared if floating[index]]
         self.trained = Part((index for index in floats if names[index] not in buffers), shapes, dtypes)
         self.buffers = Part((index for index in floats if names[index] in buffers), shapes, dtypes)
-        self.counters = Part((index for index in range(len(names)) if not floating[index]), shapes, dtypes)
-        self.parts = self.trained, self.buffers, self.counters
+        self.counters = Part((index for index in shared if not floating[index]), shapes, dtypes)
+        self.local = Part((index for index, name in enumerate(names) if name in local), shapes, dtypes)
+        self.parts = self.trained, self.buffers, self.counters, self.local
 
     @staticmethod
-    def of(model: Flat, buffers: Iterable[str | int] = (), dtypes: tuple[DType, ...] | None = None) -> "Layout":
+    def of(
+        model: Flat,
+        buffers: Iterable[str | int] = (),
+        dtypes: tuple[DType, ...] | None = None,
+        local: frozenset[str] = frozenset(),
+    ) -> "Layout":
         """The layout of a model. `buffers` are patterns for more buffers than are found unaided."""
         declared = model.buffers | matching(model.names, buffers) if buffers else model.buffers
-        return _layout(model.names, tuple(map(_shape, model.tensors)), dtypes or dtypes_of(model.tensors), declared)
+        return _layout(
+            model.names, tuple(map(_shape, model.tensors)), dtypes or dtypes_of(model.tensors), declared, local
+        )
 
     def is_exactly(self, models: Sequence[Flat]) -> bool:
         """Whether all have our names in our order, our shapes and our dtypes. A quick test for many."""
@@ -133,6 +148,15 @@ class Layout:
             tensors.update(part.split(arrays))
         return [tensors[index] for index in range(len(tensors))]
 
+    def completed(self, model: Flat, own: Sequence[Tensor]) -> Flat:
+        """The model with `own` local tensors, whether it came with some or without."""
+        local = {self.names[index]: own[index] for index in self.local.indices}
+        names, shared = model.names, [name for name in self.names if name not in local]
+        if self.names == positions(len(self.names)) and names == positions(len(shared)):
+            names = tuple(shared)
+        tensors = dict(zip(names, model.tensors, strict=True)) | local
+        return model._replace(names=tuple(tensors), tensors=list(tensors.values()))
+
     def conform(self, model: Flat) -> list[Tensor]:
         tensors = self.arrange(model)
         self.check_dtypes(tensors)
@@ -164,11 +188,15 @@ def _as_numbers(dtypes: tuple[DType, ...]) -> tuple[DType, ...]:
 
 @lru_cache(maxsize=16)
 def _layout(
-    names: tuple[str, ...], shapes: tuple[Shape, ...], dtypes: tuple[DType, ...], declared: frozenset[str]
+    names: tuple[str, ...],
+    shapes: tuple[Shape, ...],
+    dtypes: tuple[DType, ...],
+    declared: frozenset[str],
+    local: frozenset[str],
 ) -> Layout:
     for name, dtype in zip(names, dtypes, strict=True):
         _check_supported(name, dtype)
-    return Layout(names, shapes, _as_numbers(dtypes), declared)
+    return Layout(names, shapes, _as_numbers(dtypes), declared, local)
 
 
 def _check_supported(name: str, dtype: DType) -> None:

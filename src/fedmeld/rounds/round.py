@@ -59,6 +59,8 @@ class Round:
     seed: int = 0
     expected: float | None = None
     """The denominator under privacy, if not the round's size."""
+    population: int | None = None
+    available: int = 0
     validate: Callable[[Sequence[Tensor]], float] | None = None
     own_score: float = 0.0
     trusted: Sequence[Tensor] | None = None
@@ -84,6 +86,9 @@ class Round:
                 scores=self.scores,
                 own_score=self.own_score,
                 trusted=trusted,
+                population=self.population,
+                available=self.available,
+                defended=self.strategy.defends,
                 remembers=self.remembers,
                 seed=(self.seed, self.number, place),
             )
@@ -150,7 +155,8 @@ class Round:
         self.prepare(contexts, size)
         tiny = rows.rows**2 * max(rows.size, rows.rows) < 2**17  # BLAS would use one thread anyway
         with np.errstate(all="ignore"), nullcontext() if tiny else single_blas_thread():
-            point, cohort, f = self._run_steps(self.cohort(entries, rows, norms), contexts, size)
+            received = self._received(self.cohort(entries, rows, norms), entries, contexts)
+            point, cohort, f = self._run_steps(received, contexts, size)
             trained, master = self.move(point, contexts)
             if norms is None and rows.size and np.count_nonzero(rows.seen) < rows.rows:
                 Cohort(rows.take(np.flatnonzero(~rows.seen)), None, np.empty(0), ()).norms()  # raises on a bad value
@@ -158,10 +164,10 @@ class Round:
                 self.rejected.update(context.rejected)
             kept = [row for row, name in enumerate(names) if name not in self.rejected]
             others = self._merge_others(
-                [entries[row].tensors for row in kept], lambda: cohort.shares(cohort.weights)[kept]
+                [entries[row].tensors for row in kept], lambda: _weights_of(cohort, names)[kept]
             )
         return Outcome(
-            self.layout.assemble(trained, *others),
+            self.assemble(trained, *others),
             master,
             contexts,
             {names[row]: entries[row].weight for row in kept},
@@ -169,6 +175,16 @@ class Round:
             lambda: dict(zip(names, point.shares().tolist(), strict=True)),
             {} if norms is None else {names[row]: float(norms[row]) for row in kept},
         )
+
+    def _received(self, cohort: Cohort, entries: Sequence[Entry], contexts: Sequence[Context]) -> Cohort:
+        """The cohort after the server's half of each client algorithm."""
+        for step, context in zip(self.strategy.algorithms, contexts[bool(self.strategy.sampler) :], strict=False):
+            context.work = {entry.name: entry.work for entry in entries if entry.work}
+            cohort = step.receive(cohort, context) if len(cohort) else cohort
+        return cohort
+
+    def assemble(self, trained: list[Array], buffers: list[Array], counters: list[Array]) -> list[Array]:
+        return self.layout.assemble(trained, buffers, counters, self.layout.local.pack(self.base or ()))
 
     def prepare(self, contexts: Sequence[Context], size: int) -> None:
         for context in contexts:
@@ -234,6 +250,14 @@ class Round:
         cohort = Cohort(rows, None, np.ones(rows.rows), ())
         point = cohort.trimmed_mean((rows.rows - 1) // 2) if self.strategy.defends else cohort.mean(weights())
         return evaluate(point, self.layout.buffers)
+
+
+def _weights_of(cohort: Cohort, names: Sequence[str]) -> Array:
+    """Each client's weight after the filters, whatever they did to its delta."""
+    if not cohort.names:
+        return cohort.shares(cohort.weights)
+    weights = dict(zip(cohort.names, cohort.weights.tolist(), strict=True))
+    return np.array([weights.get(name, 0.0) for name in names])
 
 
 def describe(reasons: dict[str, str]) -> str:

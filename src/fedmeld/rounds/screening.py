@@ -14,6 +14,7 @@ from fedmeld.errors import InvalidValueError, ModelError, StrategyError
 from fedmeld.models.containers import SINGLE, Flat
 from fedmeld.models.layout import Layout, Part
 from fedmeld.models.tensors import Array, Tensor, memory_of, read_range
+from fedmeld.steps.base import Work
 from fedmeld.strategy import Strategy
 
 
@@ -23,6 +24,7 @@ class Entry(NamedTuple):
     name: str
     tensors: list[Tensor]
     weight: float
+    work: Work | None = None
 
 
 def stored(part: Part, models: Sequence[Sequence[Tensor]]) -> Stored:
@@ -51,7 +53,8 @@ def check_private_layout(strategy: Strategy, layout: Layout) -> None:
     if strategy.privacy and layout.buffers.size and not strategy.privacy.freeze_buffers:
         raise StrategyError(
             f"Statistics such as {layout.names[layout.buffers.indices[0]]!r} would be released without noise. "
-            "Use GroupNorm instead of BatchNorm, or keep the server's values with private_mean(freeze_buffers=True)."
+            "Use GroupNorm instead of BatchNorm, leave them on the clients with personal('norm'), "
+            "or keep the server's values with private_mean(freeze_buffers=True)."
         )
 
 

@@ -100,7 +100,7 @@ class _Stream:
         for context, noted in zip(self.contexts, round.states, strict=True):  # what checking the names found
             context.state = noted | context.state
         trained, master = round.move(self._result(), self.contexts)
-        tensors = self.layout.assemble(trained, *self._others())
+        tensors = round.assemble(trained, *self._others())
         return Outcome(tensors, master, self.contexts, self.accepted, 0, lambda: coefficients, self.norms)
 
     def _result(self) -> Point | Array:

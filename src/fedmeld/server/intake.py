@@ -5,9 +5,10 @@ from typing import Any
 
 from fedmeld.errors import InvalidValueError
 from fedmeld.models.containers import Flat, detached, flatten
-from fedmeld.models.layout import Layout
+from fedmeld.rounds.round import Round
 from fedmeld.rounds.screening import Entry, check_distinct_memory, checked_weight
 from fedmeld.server.messages import Update, numeric
+from fedmeld.steps.base import Work
 
 HEAVIEST = 1e100
 """A weight above this could overflow a running sum."""
@@ -15,8 +16,8 @@ MOST_METRICS = 1000
 
 
 class Intake:
-    def __init__(self, layout: Layout, invited: Collection[str] | None, rejected: dict[str, str]) -> None:
-        self.layout, self.invited, self.rejected = layout, invited, rejected
+    def __init__(self, round: Round, invited: Collection[str] | None) -> None:
+        self.round, self.layout, self.invited, self.rejected = round, round.layout, invited, round.rejected
         self.names: dict[str, None] = {}
         """Everyone who replied, in order."""
         self.repeated: dict[str, str] = {}
@@ -61,10 +62,23 @@ class Intake:
             if isinstance(update.metrics, Mapping) and len(update.metrics) > MOST_METRICS:
                 raise InvalidValueError(f"it reports more than the limit of {MOST_METRICS} metrics")
             flat = detached(update.model) if copy else flatten(update.model)
-            entry = Entry(name, self.layout.conform(flat), weight)
+            whole = self.layout.completed(flat, self.round.base or ()) if self.layout.local.indices else flat
+            entry = Entry(name, self.layout.conform(whole), weight, self._work(update))
         except InvalidValueError as error:
             self.rejected[name] = str(error)[:500]
             return []
         if update.metrics is not None:
             self.metrics[name] = numeric(update.metrics)
         return [(entry, flat)]
+
+    def _work(self, update: Update) -> Work | None:
+        reported = {}
+        for step in self.round.strategy.algorithms:
+            for name in step.reports:
+                value = getattr(update, name)
+                reported[name] = numeric({name: value}).get(name, 0.0)
+                if not 1e-30 < reported[name] < 1e30:
+                    raise InvalidValueError(
+                        f"{step.name} needs its local {name}, above zero, not {value!r:.40}; train with fedmeld.Client"
+                    )
+        return Work(lost_state=bool(update.lost_state), **reported) if reported else None

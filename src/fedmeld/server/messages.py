@@ -25,9 +25,11 @@ class Update:
     metrics: Mapping[str, Any] | None = None
     """Numbers to average by weight. Anything else is ignored."""
     steps: float | None = None
-    """The local steps taken, for SCAFFOLD and FedNova."""
+    """The local steps taken, for SCAFFOLD and FedNova. Under momentum β, Σ (1 − βᵏ)/(1 − β) over them."""
     lr: float | None = None
-    """The local rate, for SCAFFOLD."""
+    """The local rate, or its mean over the steps, for SCAFFOLD."""
+    lost_state: bool = False
+    """Set by a `Client` that no longer has the state which the server counts on."""
 
 
 @dataclass(frozen=True)

@@ -22,6 +22,7 @@ from fedmeld.models.tensors import Tensor
 from fedmeld.rounds.round import Outcome, Round, describe
 from fedmeld.rounds.screening import check_finite
 from fedmeld.rounds.stream import merge_stream
+from fedmeld.server.instructions import Instructions
 from fedmeld.server.intake import Intake
 from fedmeld.server.messages import Report, Update, averaged, summary
 from fedmeld.server.setup import checked_states, first_snapshot
@@ -201,6 +202,30 @@ class Server:
         self._invitation = invitation
         return list(invited)
 
+    def instructions(self, client: str) -> Instructions:
+        """What that client needs, beside the model, to run the strategy's client algorithms this round."""
+        layout, states = self._now.layout, self._now.states[bool(self.strategy.sampler) :]
+        told = [step.tell(state, str(client)) for step, state in zip(self.strategy.algorithms, states, strict=False)]
+        return Instructions.of(self.strategy, layout, self.round, {k: v for arrays in told for k, v in arrays.items()})
+
+    def preview(self, updates: Iterable[Update]) -> Model:
+        """The model that `step` would make of these updates. Nothing changes."""
+        if self.strategy.privacy and self.strategy.privacy.insecure_noise_seed is None:
+            raise StrategyError("A preview of a private round would be a release that the ledger does not count.")
+        self._require_callables()
+        round = self._prepared_round()
+        return rebuild(self._now.form, self._merge(round, self._intake(round), updates).tensors)
+
+    def annotate(self, **notes: Any) -> None:
+        """Add JSON values, such as an evaluation, to the last round's record in the history."""
+        record = self._history.last()
+        if record is None:
+            raise InvalidValueError("There is no finished round to annotate.")
+        record |= notes
+        if self._writer:
+            self._writer.annotate(self._now, self._history, record)
+        self._history.append(record)
+
     def step(self, updates: Iterable[Update]) -> Report:
         """Run one round on a list or generator of updates. If it raises, the model has not changed."""
         began = time.perf_counter()
@@ -211,7 +236,7 @@ class Server:
         rate = self.strategy.sampling_rate if self._invitation else 1.0
         self._check_budget(rate)
         round = self._prepared_round()
-        intake = Intake(round.layout, self._invitation and set(self._invitation.invited), round.rejected)
+        intake = self._intake(round)
         outcome = self._merge(round, intake, updates)
         states = self._next_states(outcome, intake)
         merged = time.perf_counter()
@@ -243,14 +268,19 @@ class Server:
 
     def _prepared_round(self) -> Round:
         round = self._round()
+        round.population = self._now.settings.population
         if self._invitation:
             round.states, round.expected = self._invitation.states, self._expected(self._invitation)
+            round.available = len(self._invitation.available)
         if self.strategy.needs("validate"):
             round.validate = self._score_of
             round.own_score = self._score_of(self._now.tensors) if self._score is None else self._score
         if self.strategy.needs("trusted_update") and self._trusted_update:
             round.trusted = self._trusted(self._trusted_update(self.model))
         return round
+
+    def _intake(self, round: Round) -> Intake:
+        return Intake(round, self._invitation and set(self._invitation.invited))
 
     def _merge(self, round: Round, intake: Intake, updates: Iterable[Update]) -> Outcome:
         if self.strategy.streams and not isinstance(updates, Sequence):

@@ -9,7 +9,6 @@ import numpy as np
 from fedmeld.checkpoints.snapshot import Settings, Snapshot
 from fedmeld.errors import InvalidValueError, ModelError, RoundError, StrategyError
 from fedmeld.models.containers import Model, flatten, form_of
-from fedmeld.models.layout import Layout
 from fedmeld.rounds.screening import check_finite, check_private_layout, checked_seed
 from fedmeld.steps.base import State
 from fedmeld.strategy import Strategy
@@ -18,7 +17,7 @@ from fedmeld.strategy import Strategy
 def first_snapshot(model: Model, strategy: Strategy, buffers: Iterable[str | int], settings: Settings) -> Snapshot:
     try:
         flat = flatten(model)
-        layout = Layout.of(flat, buffers)
+        layout = strategy.layout(flat, buffers)
     except ModelError as error:
         raise ModelError(f"The initial model: {error}.") from error.__cause__
     tensors, trained = layout.copy(flat.tensors), layout.trained

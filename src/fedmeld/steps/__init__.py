@@ -2,11 +2,13 @@
 
 from fedmeld.steps import (  # noqa: F401
     averages,
+    clients,
     clipping,
     coordinate,
     distance,
     mixing,
     optimizers,
+    personal,
     privacy,
     sampling,
     spectral,

@@ -1,30 +1,25 @@
-"""The kinds of step, what each is told about a round, and the registry of their names."""
+"""The kinds of step, and what each is told about a round."""
 
-import inspect
 import math
 import numbers
-import re
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, NamedTuple
 
 import numpy as np
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainValidator, ValidationError
+from pydantic import BeforeValidator, Field, PlainValidator
 
 from fedmeld.cohort.cohort import Cohort
 from fedmeld.cohort.matrix import Point
-from fedmeld.errors import StrategyError, suggestion
+from fedmeld.errors import StrategyError
 from fedmeld.models.tensors import Array
+from fedmeld.specs.base import Count, Family, Positive, Spec
 
 State = dict[str, Array]
 
-REGISTRY: dict[str, type["Step"]] = {}
-"""Every step, by its name as `simplified` spells it."""
-
-
-def simplified(name: str) -> str:
-    return name.lower().replace("_", "").replace("-", "")
+PRESETS = {"robust": "arc, nnm, trimmed_mean", "few_sites": "gate, mean"}
+STEPS = Family("step", "nnm(f=2), median", PRESETS)
 
 
 def _count_or_share(value: Any) -> int | float:
@@ -42,9 +37,6 @@ def _name(value: Any) -> Any:
 
 Faulty = Annotated[int | float | None, PlainValidator(lambda f: None if f is None else _count_or_share(f))]
 """The type of `f`. A step that has this field reads the count it comes to from `Context.f`."""
-Positive = Annotated[float, Field(gt=0)]
-Count = Annotated[int, Field(ge=1)]
-Fraction = Annotated[float, Field(ge=0, le=1)]
 ClientName = Annotated[str, BeforeValidator(_name)]
 
 
@@ -53,6 +45,14 @@ def cipher_stream(key: int, stream: int = 0) -> np.random.Generator:
     from randomgen import AESCounter
 
     return np.random.Generator(AESCounter(key=key, counter=stream << 64))
+
+
+class Work(NamedTuple):
+    """What a client says of its local training."""
+
+    steps: float = 1.0
+    lr: float = 1.0
+    lost_state: bool = False
 
 
 @dataclass
@@ -77,6 +77,13 @@ class Context:
     """The validation score of the global model."""
     trusted: Point | None = None
     """The model that the server trained itself."""
+    work: Mapping[str, Work] = field(default_factory=dict)
+    population: int | None = None
+    """All the clients that there are, if the server was told."""
+    available: int = 0
+    """The clients that the round was selected from."""
+    defended: bool = False
+    """Whether any step of the strategy is a defence."""
     rejected: dict[str, str] = field(default_factory=dict)
     remembers: bool = True
     """Whether the state will be kept. In `aggregate` it is not."""
@@ -93,14 +100,12 @@ class Context:
         return cohort.take([name not in reasons for name in cohort.names]) if reasons else cohort
 
 
-class Step(BaseModel):
+class Step(Spec):
     """A frozen, typed piece of a strategy. Defining a subclass registers it under its name."""
 
-    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, defer_build=True)
+    family = STEPS
+    error = StrategyError
 
-    name: ClassVar[str]
-    """Its name in text: the class's in snake case, unless the class sets another."""
-    aliases: ClassVar[tuple[str, ...]] = ()
     needs_base: ClassVar[bool] = False
     """It measures or moves deltas, so a global model must exist."""
     needs_names: ClassVar[bool] = False
@@ -110,68 +115,12 @@ class Step(BaseModel):
     defence: ClassVar[bool] = False
     """It guards against bad clients, so buffers take their median."""
 
-    def __init__(self, *values: Any, **settings: Any) -> None:
-        kind = type(self)
-        positions = kind.arguments()
-        if len(values) > len(positions) or not settings.keys().isdisjoint(positions[: len(values)]):
-            raise StrategyError(f"{kind.name} takes {', '.join(positions) or 'no arguments'}, each at most once.")
-        try:
-            super().__init__(**dict(zip(positions, values, strict=False)), **settings)
-        except ValidationError as error:
-            raise StrategyError(_explain(kind, error.errors()[0])) from None
-
-    @classmethod
-    def __pydantic_init_subclass__(cls, **kwargs: Any) -> None:
-        if "name" not in vars(cls):
-            cls.name = re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", cls.__name__).lower()
-        if inspect.isabstract(cls) or cls.__name__.startswith("_") or cls is Step:
-            return
-        for key in map(simplified, (cls.name, *vars(cls).get("aliases", ()))):
-            holder = REGISTRY.get(key, cls)
-            # The same module may define it again: a notebook cell is often run twice.
-            if holder.__module__ != cls.__module__:
-                raise StrategyError(f"The name {cls.name!r} belongs to a step in {holder.__module__}; choose another.")
-            REGISTRY[key] = cls
-
-    @classmethod
-    def arguments(cls) -> list[str]:
-        """Its fields in positional order: a class's own come before those it inherits."""
-        fields = cls.__pydantic_fields__
-        declared = (name for kind in cls.__mro__ for name in inspect.get_annotations(kind) if name in fields)
-        return list(dict.fromkeys(declared))
-
-    def text(self, defaults: bool = False) -> str:
-        """The step as `Strategy.parse` reads it, with or without the arguments left at their defaults."""
-        given = self.model_dump(mode="json", exclude_defaults=not defaults)
-        settings = ", ".join(f"{name}={given[name]!r}" for name in self.arguments() if name in given)
-        return f"{self.name}({settings})" if settings else self.name
-
     def clients_needed(self, f: int) -> int:
         """The fewest updates with which it withstands f bad ones."""
         return 2 * f + 1
 
     def check_names(self, names: Sequence[str], state: State) -> None:
         """Raise if the step's settings cannot be meant for these clients."""
-
-    def __str__(self) -> str:
-        return self.text()
-
-    def __repr__(self) -> str:
-        return type(self).__name__ + (self.text().removeprefix(self.name) or "()")
-
-    def __hash__(self) -> int:
-        return hash((type(self), *(value for value in vars(self).values() if isinstance(value, int | float | str))))
-
-
-def _explain(kind: type[Step], error: Mapping[str, Any]) -> str:
-    argument = ".".join(map(str, error["loc"][:1]))
-    if error["type"] == "extra_forbidden":
-        takes = f" It takes {', '.join(kind.arguments()) or 'none'}."
-        return f"{kind.name} has no argument {argument!r}.{suggestion(argument, kind.arguments()) or takes}"
-    if error["type"] == "missing":
-        return f"{kind.name} needs the argument {argument}."
-    problem = re.sub(r"^(Value error, |Input )", "", error["msg"])
-    return f"{kind.name}: {argument} {problem}, not {error['input']!r:.60}." if argument else f"{kind.name}: {problem}."
 
 
 class Filter(Step):

@@ -9,7 +9,8 @@ from pydantic import Field
 from fedmeld.cohort.cohort import Cohort, normalised
 from fedmeld.cohort.matrix import Point
 from fedmeld.models.tensors import Array
-from fedmeld.steps.base import Context, Faulty, Filter, Positive, Rule
+from fedmeld.specs.base import Positive
+from fedmeld.steps.base import Context, Faulty, Filter, Rule
 from fedmeld.steps.distance import least
 
 Quantile = Annotated[float, Field(gt=0, lt=1)]

@@ -6,7 +6,8 @@ from fedmeld.cohort.cohort import Cohort, normalised
 from fedmeld.cohort.matrix import Point
 from fedmeld.errors import RoundError, listing, warn
 from fedmeld.models.tensors import Array
-from fedmeld.steps.base import ClientName, Context, Count, Faulty, Rule
+from fedmeld.specs.base import Count
+from fedmeld.steps.base import ClientName, Context, Faulty, Rule
 from fedmeld.steps.coordinate import MEDIAN_OF_TWO
 from fedmeld.steps.solvers.cover import least_diameter
 from fedmeld.steps.solvers.repeated_krum import repeated_krum

@@ -3,7 +3,8 @@
 import numpy as np
 
 from fedmeld.cohort.cohort import Cohort
-from fedmeld.steps.base import Context, Count, Faulty, Filter
+from fedmeld.specs.base import Count
+from fedmeld.steps.base import Context, Faulty, Filter
 
 
 class NNM(Filter):

@@ -1,14 +1,10 @@
 """Server optimisers. All act on the rule's delta Δ, never on the weights."""
 
-from typing import Annotated
-
 import numpy as np
-from pydantic import Field
 
 from fedmeld.models.tensors import Array
-from fedmeld.steps.base import Optimizer, Positive, State
-
-Beta = Annotated[float, Field(ge=0, lt=1)]
+from fedmeld.specs.base import Beta, Positive
+from fedmeld.steps.base import Optimizer, State
 
 
 class SGD(Optimizer):

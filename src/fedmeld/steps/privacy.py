@@ -15,8 +15,9 @@ from fedmeld.cohort.matrix import Point
 from fedmeld.cohort.points import Offset
 from fedmeld.errors import BudgetError, RoundError
 from fedmeld.models.tensors import Array
+from fedmeld.specs.base import Count, Positive
 from fedmeld.steps.averages import Additive
-from fedmeld.steps.base import Context, Count, Positive, cipher_stream
+from fedmeld.steps.base import Context, cipher_stream
 from fedmeld.steps.clipping import Quantile, adapted, clip_factors
 
 

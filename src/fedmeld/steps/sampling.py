@@ -1,10 +1,9 @@
 """Client selection: a function of the seed, the round and the sorted names."""
 
-import hashlib
 import math
 import numbers
 from abc import abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from fractions import Fraction as Exact
 from typing import Annotated, Any
 
@@ -13,7 +12,9 @@ from pydantic import Field, PlainValidator
 
 from fedmeld.errors import RoundError
 from fedmeld.models.tensors import Array
-from fedmeld.steps.base import Context, Fraction, Sampler, State
+from fedmeld.specs.base import Fraction
+from fedmeld.steps.base import Context, Sampler, State
+from fedmeld.steps.roster import note, recall
 from fedmeld.steps.weighting import Scores, check_scored
 
 
@@ -94,8 +95,7 @@ class HighestLoss(_Ranking):
     reads_metrics = True
 
     def priorities(self, names: Sequence[str], context: Context) -> Array:
-        losses = _losses(context)
-        return np.array([losses.get(key, np.inf) for key in _keys(names)])
+        return recall(context.state, "losses", names, np.inf)
 
     def observe(self, metrics: Mapping[str, Mapping[str, float]], context: Context) -> None:
         reported = {name: values[self.metric] for name, values in metrics.items() if self.metric in values}
@@ -103,15 +103,4 @@ class HighestLoss(_Ranking):
             raise RoundError(f"{self} needs clients to report the metric {self.metric!r}, and none did.")
         # Saying nothing must not keep a client at the front for ever.
         latest = [reported.get(name, np.finfo(float).min) for name in metrics]
-        losses = _losses(context) | dict(zip(_keys(metrics), latest, strict=True))
-        context.state.update(clients=np.array(list(losses), np.uint64), losses=np.array(list(losses.values())))
-
-
-def _keys(names: Iterable[str]) -> list[int]:
-    """State is arrays of numbers, so it holds names by their hashes."""
-    return [int.from_bytes(hashlib.blake2b(name.encode(errors="replace"), digest_size=8).digest()) for name in names]
-
-
-def _losses(context: Context) -> dict[int, float]:
-    state = context.state
-    return dict(zip(state["clients"].tolist(), state["losses"].tolist(), strict=True)) if state else {}
+        note(context.state, "losses", list(metrics), latest)

@@ -8,7 +8,8 @@ from pydantic import Field
 
 from fedmeld.cohort.cohort import Cohort
 from fedmeld.errors import RoundError, listing
-from fedmeld.steps.base import ClientName, Context, Filter, Positive, State
+from fedmeld.specs.base import Positive
+from fedmeld.steps.base import ClientName, Context, Filter, State
 
 Scores = dict[ClientName, Annotated[float, Field(ge=0, le=1e100)]]
 

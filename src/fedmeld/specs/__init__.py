@@ -1,0 +1,1 @@
+"""Frozen, typed settings with a name and a text form: steps, attacks, partitions and built-in models."""
