@@ -8,7 +8,7 @@ demo: $(INSTALLED)
 	$(BIN)/python examples/poisoned_digits.py
 
 test: lint
-	$(BIN)/pytest -q
+	$(BIN)/pytest -q -n 2
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check
@@ -17,7 +17,7 @@ lint: $(INSTALLED)
 	$(BIN)/lint-imports
 
 unit: $(INSTALLED)
-	$(BIN)/pytest -q -m "not slow"
+	$(BIN)/pytest -q -n 2 -m "not slow"
 
 bench: $(INSTALLED)
 	$(BIN)/python -m benchmarks $(ONLY)

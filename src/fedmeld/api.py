@@ -14,27 +14,32 @@ from fedmeld.errors import (
     RoundError,
     StrategyError,
 )
+from fedmeld.server.instructions import Instructions
 from fedmeld.server.messages import Report, Update
 from fedmeld.server.server import Server
 from fedmeld.steps.averages import Mean
 from fedmeld.steps.base import Context, Faulty, Filter, Optimizer, Rule, Sampler, Step
+from fedmeld.steps.clients import ClientAlgorithm, ClientMomentum, FedNova, FedProx, Scaffold
 from fedmeld.steps.clipping import ARC, CGE, CenteredClipping, Clip, FLTrust
 from fedmeld.steps.coordinate import MeaMed, Median, TrimmedMean
 from fedmeld.steps.distance import MDA, Bulyan, GeometricMedian, Krum, MoNNA, MultiKrum
 from fedmeld.steps.mixing import NNM, Bucketing
 from fedmeld.steps.optimizers import SGD, Adagrad, Adam, Momentum, Yogi
+from fedmeld.steps.personal import Ditto, FineTune, PerFedAvg, Personal
 from fedmeld.steps.privacy import PrivateMean
 from fedmeld.steps.sampling import HighestLoss, HighestQuality, Poisson, Uniform
 from fedmeld.steps.spectral import CAF, SMEA
 from fedmeld.steps.weighting import Attention, CapWeights, Gate, Quality
 from fedmeld.strategy import Strategy
+from fedmeld.training.client import Client
 
 __all__ = [
-    "ARC", "CAF", "CGE", "MDA", "NNM", "SGD", "SMEA", "Adagrad", "Adam", "Attention", "Bucketing",
-    "BudgetError", "Bulyan", "CapWeights", "CenteredClipping", "CheckpointError", "Clip", "Cohort", "Context",
-    "FLTrust", "Faulty", "FedmeldError", "FedmeldWarning", "Filter", "Gate", "GeometricMedian", "HighestLoss",
-    "HighestQuality", "InvalidValueError", "Keep", "Krum", "MeaMed", "Mean", "Median", "MoNNA", "ModelError",
-    "Momentum", "MultiKrum", "Optimizer", "Point", "Poisson", "PrivateMean", "Quality", "Report", "RoundError",
-    "Rule", "Sampler", "Server", "Step", "Strategy", "StrategyError", "TrimmedMean", "Uniform", "Update",
-    "Yogi", "aggregate",
+    "ARC", "CAF", "CGE", "MDA", "NNM", "SGD", "SMEA", "Adagrad", "Adam", "Attention", "Bucketing", "BudgetError",
+    "Bulyan", "CapWeights", "CenteredClipping", "CheckpointError", "Client", "ClientAlgorithm", "ClientMomentum",
+    "Clip", "Cohort", "Context", "Ditto", "FLTrust", "Faulty", "FedNova", "FedProx", "FedmeldError",
+    "FedmeldWarning", "Filter", "FineTune", "Gate", "GeometricMedian", "HighestLoss", "HighestQuality",
+    "Instructions", "InvalidValueError", "Keep", "Krum", "MeaMed", "Mean", "Median", "MoNNA", "ModelError",
+    "Momentum", "MultiKrum", "Optimizer", "PerFedAvg", "Personal", "Point", "Poisson", "PrivateMean", "Quality",
+    "Report", "RoundError", "Rule", "Sampler", "Scaffold", "Server", "Step", "Strategy", "StrategyError",
+    "TrimmedMean", "Uniform", "Update", "Yogi", "aggregate",
 ]  # fmt: skip

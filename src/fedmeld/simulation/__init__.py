@@ -1,0 +1,1 @@
+"""Federated runs on one machine, driving the real `Server`."""

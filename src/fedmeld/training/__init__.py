@@ -1,0 +1,1 @@
+"""Training on a client: the local loop, what gives it gradients, and `Client` for a real device."""
