@@ -4,6 +4,7 @@ import ctypes
 import math
 import multiprocessing
 import re
+import signal
 import time
 from pathlib import Path
 
@@ -52,6 +53,10 @@ class OverCapError(Exception):
     """A child was stopped for its time or its memory."""
 
 
+class OverMemoryError(OverCapError):
+    pass
+
+
 def in_child(call, *, seconds, memory):
     """The result of `call` in a forked child, which is stopped past `seconds` or `memory` more bytes."""
     context = multiprocessing.get_context("fork")
@@ -72,11 +77,24 @@ def in_child(call, *, seconds, memory):
             if time.perf_counter() > deadline:
                 raise OverCapError(f"over {seconds:.2g} s")
         if not receiver.poll() or (result := receiver.recv()) is MemoryError:
-            raise OverCapError(f"over {memory / 1e9:.2g} GB")
+            raise OverMemoryError(f"over {memory / 1e9:.2g} GB")
         return result
+    except EOFError:
+        child.join()
+        if child.exitcode == -signal.SIGALRM:
+            raise OverCapError("over its time") from None
+        raise
     finally:
         child.kill()
         child.join()
+
+
+def stopped_after(seconds, call, *arguments):
+    """Within `in_child`, a cap on one call that leaves out the time to set it up."""
+    signal.setitimer(signal.ITIMER_REAL, seconds)
+    result = call(*arguments)
+    signal.setitimer(signal.ITIMER_REAL, 0)
+    return result
 
 
 def duration(seconds):
