@@ -5,9 +5,10 @@ from functools import lru_cache
 
 import numpy as np
 
-from fedmeld.cohort.matrix import Matrix, spans
-from fedmeld.kernels.table import KINDS, Table, cells_of, moved
-from fedmeld.models.tensors import FLOAT64, Array, DType, Tensor, read_range
+from fedmeld.cohort.matrix import Matrix
+from fedmeld.cohort.pages import Pages
+from fedmeld.kernels.table import KINDS, Table, cells_of
+from fedmeld.models.tensors import Array, DType, Tensor
 
 _TILE_BYTES = 768 * 1024  # fits the second-level cache beside the tile being prefetched
 _LARGEST_TILE_BYTES = 8 * 1024 * 1024
@@ -32,7 +33,7 @@ def _grid(rows: int, itemsize: int) -> tuple[int, int]:
 class Stored(Matrix):
     """`models` are lists of tensors that begin at the coordinates in `starts`.
 
-    A tensor that kernels cannot address (strided, on a device, of integers) is copied a job at a time.
+    A tensor that kernels cannot address (in a file, strided, on a device, of integers) comes a page at a time.
     """
 
     def __init__(self, models: Sequence[Sequence[Tensor]], starts: Array, precision: DType) -> None:
@@ -49,36 +50,19 @@ class Stored(Matrix):
             for tensor in model
         ]  # fmt: skip
         self.cells = cells_of(arrays).reshape(self.rows, len(starts) - 1)
-        self.indirect = None
-        if id(_PLACEHOLDER) in map(id, arrays):
-            self.indirect = np.array([array is _PLACEHOLDER for array in arrays]).reshape(self.cells.shape)
-
         self.width, self.span = _grid(max(self.rows, 1), precision.itemsize)
+        self.pages = None
+        if id(_PLACEHOLDER) in map(id, arrays):
+            indirect = np.array([array is _PLACEHOLDER for array in arrays]).reshape(self.cells.shape)
+            self.pages = Pages(models, starts, self.cells, indirect, self.span)
 
     def windows(self, start: int, stop: int) -> Iterator[tuple[int, int, Table]]:
-        if self.indirect is None:
+        if self.pages is None:
             yield start, stop, Table(self.cells, self.starts, self.models)
         else:
-            for low, high in spans(start, stop, self.span):
-                yield low, high, self._staged(low, high, self.indirect)
+            yield from self.pages.windows(self.clients, start, stop)
         if stop == self.size:
             self.seen[self.clients] = True
-
-    def _staged(self, start: int, stop: int, indirect: Array) -> Table:
-        first = int(np.searchsorted(self.starts, start, "right")) - 1
-        last = int(np.searchsorted(self.starts, stop))
-        starts = self.starts[first : last + 1]
-        rows, columns = np.nonzero(indirect[self.clients, first:last])
-        copies = []
-        for client, t in zip(self.clients[rows].tolist(), (columns + first).tolist(), strict=True):
-            begin, end = self.starts[t : t + 2].tolist()
-            values = read_range(self.models[client][t], max(start, begin) - begin, min(stop, end) - begin)
-            copies.append(np.ascontiguousarray(values, FLOAT64 if KINDS[values.dtype] is None else None))
-        # A cell points to where its tensor starts, which for a copy lies before the part copied.
-        skipped = np.maximum(start - starts[columns], 0) * [array.itemsize for array in copies]
-        cells = self.cells[:, first:last].copy()
-        cells[rows, columns] = moved(cells_of(copies), -skipped.astype(np.int64))
-        return Table(cells, starts, (self.models, copies))
 
     def take(self, rows: Array) -> "Stored":
         subset = object.__new__(Stored)

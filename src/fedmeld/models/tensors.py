@@ -16,10 +16,13 @@ Array: TypeAlias = NDArray[Any]
 DType: TypeAlias = np.dtype[Any]
 
 FLOAT32, FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
+CHUNK_BYTES = 4 * 1024 * 1024
 
 
 class Remote(ABC):
     """A tensor outside this process's memory, which is read a range at a time."""
+
+    __slots__ = ()
 
     shape: tuple[int, ...]
     dtype: DType
@@ -98,6 +101,13 @@ def read_range(tensor: Tensor, start: int, stop: int) -> Array:
     if isinstance(tensor, Remote):
         return tensor.read(start, stop)
     return _joined(list(_pieces(tensor, start, stop)))
+
+
+def chunks(tensor: Tensor) -> Iterator[Array]:
+    """All the values in C order, a few megabytes at a time."""
+    size, length = math.prod(tensor.shape), CHUNK_BYTES // max(tensor.dtype.itemsize, 1)
+    for start in range(0, size, length):
+        yield read_range(tensor, start, min(start + length, size))
 
 
 def read_whole(tensor: Tensor) -> Array:

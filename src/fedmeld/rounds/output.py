@@ -1,6 +1,8 @@
-"""Computing a point into a new model's tensors, directly or through an optimiser."""
+"""Computing a point into a new model's tensors, directly or through an optimiser, in memory or into a sink."""
 
-from collections.abc import Iterator, Sequence
+from bisect import bisect
+from collections.abc import Callable, Iterator, Sequence
+from itertools import pairwise
 
 import numpy as np
 
@@ -8,19 +10,38 @@ from fedmeld.cohort.matrix import NonFiniteError, Point, Span, spans
 from fedmeld.errors import StrategyError
 from fedmeld.kernels import threads
 from fedmeld.models.layout import Part
-from fedmeld.models.tensors import FLOAT32, FLOAT64, Array, Tensor, read_range
+from fedmeld.models.tensors import FLOAT32, FLOAT64, Array, DType, Tensor, read_range
 from fedmeld.steps.base import Context, Optimizer
 
 _CACHED_VALUES = 32 * 1024  # an optimiser's vectors and temporaries then stay in the cache
 _STACKED_VALUES = 1024 * 1024
 
+Sink = Callable[[int, int, Array], None]
+"""Takes a piece of the new model: a tensor's index, the place of the piece in it, and the values.
 
-def _overlaps(part: Part, runs: Sequence[Array], start: int, stop: int) -> Iterator[tuple[slice, Array]]:
-    """Each piece of the runs that lies in the range, with its place in the range."""
-    for run, first in zip(runs, part.run_starts, strict=False):
-        low, high = max(start, first), min(stop, first + len(run))
+Whatever is given a sink holds no new model, and returns no runs.
+"""
+
+
+def _pieces(part: Part, runs: Sequence[Array], start: int, stop: int) -> list[tuple[slice, Array]]:
+    """Each piece of the runs that lies in the range, with its place in the range. Without runs, scratch."""
+    pieces = []
+    for run, ((dtype, length), first) in enumerate(zip(part.runs, part.run_starts, strict=False)):
+        low, high = max(start, first), min(stop, first + length)
         if low < high:
-            yield slice(low - start, high - start), run[low - first : high - first]
+            piece = runs[run][low - first : high - first] if runs else np.empty(high - low, dtype)
+            pieces.append((slice(low - start, high - start), piece))
+    return pieces
+
+
+def _pour(sink: Sink, part: Part, start: int, pieces: list[tuple[slice, Array]]) -> None:
+    for _, piece in pieces:
+        while len(piece):
+            tensor = int(np.searchsorted(part.starts, start, "right")) - 1
+            begin, end = part.starts[tensor : tensor + 2].tolist()
+            length = min(end - start, len(piece))
+            sink(part.indices[tensor], start - begin, piece[:length])
+            start, piece = start + length, piece[length:]
 
 
 def _assign(target: Array, values: Array) -> None:
@@ -31,53 +52,64 @@ def _assign(target: Array, values: Array) -> None:
         raise NonFiniteError
 
 
-def evaluate(point: Point, part: Part) -> list[Array]:
+def evaluate(point: Point, part: Part, sink: Sink | None = None) -> list[Array]:
     """The point, as new runs."""
-    runs = part.allocate()
+    runs = [] if sink else part.allocate()
 
     def fill(span: Span) -> None:
-        pieces = list(_overlaps(part, runs, *span))
+        pieces = _pieces(part, runs, *span)
         if len(pieces) == 1 and pieces[0][1].dtype in (FLOAT32, FLOAT64):
             point.write(*span, pieces[0][1])
         else:
             values = point.read(*span)
             for place, piece in pieces:
                 _assign(piece, values[place])
+        if sink:
+            _pour(sink, part, span[0], pieces)
 
     threads.run(fill, spans(0, part.size, point.span))
     return runs
 
 
 def advance(
-    point: Point | Array, base: Point, master: Array | None, optimizer: Optimizer, context: Context, part: Part
+    point: Point | Array,
+    base: Point,
+    master: Array | None,
+    optimizer: Optimizer,
+    context: Context,
+    part: Part,
+    sink: Sink | None = None,
 ) -> tuple[list[Array], Array | None]:
     """The runs and the master copy after the optimiser's move. Its new state goes into the context.
 
     `point` may be its delta instead, in the part's precision. That vector is then used up.
     """
-    old = context.state
-    new = {slot: np.empty(part.size, part.precision) for slot in optimizer.slots}
+    old, slots = context.state, set(optimizer.slots)
+    new = {slot: np.empty(part.size, part.precision) for slot in optimizer.slots if context.remembers}
     reuse = isinstance(point, np.ndarray)
     moved = point if isinstance(point, np.ndarray) else None if master is None else np.empty_like(master)
-    runs = [moved] if reuse and master is None and moved is not None else part.allocate()
+    runs = [moved] if reuse and master is None and moved is not None else [] if sink else part.allocate()
     rate = optimizer.rate(context.round)
 
     def move(start: int, stop: int, delta: Array, sent: Array) -> None:
-        state = {slot: vector[start:stop] for slot, vector in new.items()}
+        state = {slot: new[slot][start:stop] if new else np.empty_like(delta, part.precision) for slot in slots}
         for slot, vector in state.items():
             vector[:] = old[slot][start:stop] if slot in old else 0
-        direction = optimizer.direction(delta.astype(part.precision) if new else delta, state, context.round)
-        if np.shape(direction) != delta.shape or state.keys() != new.keys():
+        direction = optimizer.direction(delta.astype(part.precision) if slots else delta, state, context.round)
+        if np.shape(direction) != delta.shape or state.keys() != slots:
             raise StrategyError(f"{optimizer.name} must return a vector like its delta, and keep state in its slots.")
-        for slot, vector in new.items():
-            _assign(vector[start:stop], state[slot])
+        for slot, vector in state.items():
+            _assign(new[slot][start:stop] if new else vector, vector)
         values = np.multiply(direction, rate, dtype=FLOAT64)
         values += sent if master is None else master[start:stop]
         if master is not None and moved is not None:
             _assign(moved[start:stop], values)
             values = moved[start:stop]
-        for place, piece in _overlaps(part, runs, start, stop):
+        pieces = _pieces(part, runs, start, stop)
+        for place, piece in pieces:
             _assign(piece, values[place])
+        if sink:
+            _pour(sink, part, start, pieces)
 
     def job(span: Span) -> None:
         start, stop = span
@@ -97,11 +129,26 @@ def advance(
     return runs, None if master is None else moved
 
 
-def lower_median(tensors: Sequence[Tensor], out: Array) -> None:
-    """Fill a contiguous array with the lower median of integer or boolean tensors."""
-    flat, rank = out.reshape(-1), (len(tensors) - 1) // 2
-    for start, stop in spans(0, out.size, max(_STACKED_VALUES // len(tensors), 1)):
-        whole = stop - start == out.size and set(map(type, tensors)) == {np.ndarray}
-        values = np.array(tensors if whole else [read_range(tensor, start, stop) for tensor in tensors], out.dtype)
+def _lower_medians(tensors: Sequence[Tensor], size: int, dtype: DType) -> Iterator[tuple[int, Array]]:
+    """The lower median of integer or boolean tensors, in pieces, each with its place."""
+    rank = (len(tensors) - 1) // 2
+    for start, stop in spans(0, size, max(_STACKED_VALUES // len(tensors), 1)):
+        whole = stop - start == size and set(map(type, tensors)) == {np.ndarray}
+        values = np.array(tensors if whole else [read_range(tensor, start, stop) for tensor in tensors], dtype)
         values.partition(rank, axis=0)
-        flat[start:stop] = values[rank].reshape(-1)
+        yield start, values[rank].reshape(-1)
+
+
+def lower_median(part: Part, models: Sequence[Sequence[Tensor]], sink: Sink | None = None) -> list[Array]:
+    """The lower median of the models, each given as the part's tensors in its order."""
+    if not part.indices:
+        return []
+    runs = [] if sink else part.allocate()
+    for place, (first, end) in enumerate(pairwise(part.starts.tolist())):
+        dtype = part.runs[bisect(part.run_starts, first, hi=len(part.runs)) - 1][0]
+        for start, values in _lower_medians([model[place] for model in models], end - first, dtype):
+            if sink:
+                sink(part.indices[place], start, values)
+            else:
+                _pieces(part, runs, first + start, first + start + len(values))[0][1][:] = values
+    return runs

@@ -16,7 +16,7 @@ from fedmeld.kernels.threads import single_blas_thread
 from fedmeld.models.layout import Layout
 from fedmeld.models.tensors import Array, Tensor
 from fedmeld.rounds import tolerance
-from fedmeld.rounds.output import advance, evaluate, lower_median
+from fedmeld.rounds.output import Sink, advance, evaluate, lower_median
 from fedmeld.rounds.screening import Entry, check_finite, screen, stored
 from fedmeld.steps.base import Context, Filter, State
 from fedmeld.steps.optimizers import SGD
@@ -65,6 +65,8 @@ class Round:
     own_score: float = 0.0
     trusted: Sequence[Tensor] | None = None
     remembers: bool = True
+    sink: Sink | None = None
+    """Where the new model goes as it is made. The outcome then holds no tensors."""
     rejected: dict[str, str] = field(default_factory=dict)
     scores: dict[str, float] = field(default_factory=dict)
 
@@ -184,6 +186,8 @@ class Round:
         return cohort
 
     def assemble(self, trained: list[Array], buffers: list[Array], counters: list[Array]) -> list[Array]:
+        if self.sink:
+            return []
         return self.layout.assemble(trained, buffers, counters, self.layout.local.pack(self.base or ()))
 
     def prepare(self, contexts: Sequence[Context], size: int) -> None:
@@ -225,10 +229,10 @@ class Round:
         """The new trained tensors and master copy."""
         optimizer = self.strategy.optimizer
         if isinstance(point, Point) and optimizer is None and self.master is None:
-            return evaluate(point, self.layout.trained), None
+            return evaluate(point, self.layout.trained, self.sink), None
         assert self.origin is not None
         context = contexts[-1] if optimizer else Context()
-        return advance(point, self.origin, self.master, optimizer or SGD(), context, self.layout.trained)
+        return advance(point, self.origin, self.master, optimizer or SGD(), context, self.layout.trained, self.sink)
 
     def _merge_others(
         self, models: Sequence[Sequence[Tensor]], weights: Callable[[], Array]
@@ -237,19 +241,21 @@ class Round:
         if self.strategy.privacy:
             return self.frozen_others()
         buffers = self.merge_buffers(stored(layout.buffers, models), weights) if layout.buffers.indices else []
-        counters = layout.counters.allocate()
-        for index, out in layout.counters.split(counters).items():
-            lower_median([model[index] for model in models], out)
-        return buffers, counters
+        counters = [layout.counters.pick(model) for model in models] if layout.counters.indices else []
+        return buffers, lower_median(layout.counters, counters, self.sink)
 
     def frozen_others(self) -> tuple[list[Array], list[Array]]:
         assert self.base is not None
-        return self.layout.buffers.pack(self.base), self.layout.counters.pack(self.base)
+        buffers, counters = self.layout.buffers, self.layout.counters
+        return (
+            evaluate(stored(buffers, [self.base]).row(0), buffers, self.sink) if buffers.indices else [],
+            lower_median(counters, [counters.pick(self.base)], self.sink),
+        )
 
     def merge_buffers(self, rows: Stored, weights: Callable[[], Array]) -> list[Array]:
         cohort = Cohort(rows, None, np.ones(rows.rows), ())
         point = cohort.trimmed_mean((rows.rows - 1) // 2) if self.strategy.defends else cohort.mean(weights())
-        return evaluate(point, self.layout.buffers)
+        return evaluate(point, self.layout.buffers, self.sink)
 
 
 def _weights_of(cohort: Cohort, names: Sequence[str]) -> Array:

@@ -1,9 +1,6 @@
 """A round that takes its updates one at a time, in memory that does not grow with their number."""
 
-import threading
 from collections.abc import Callable, Iterable, Sequence
-from tempfile import SpooledTemporaryFile
-from typing import IO
 
 import numpy as np
 
@@ -11,24 +8,15 @@ from fedmeld.cohort.matrix import Point, spans
 from fedmeld.cohort.points import Offset, difference
 from fedmeld.cohort.stored import Stored
 from fedmeld.kernels import threads
+from fedmeld.models.disk import Spool
 from fedmeld.models.layout import Part
-from fedmeld.models.tensors import FLOAT64, Array, Remote, Tensor
+from fedmeld.models.tensors import FLOAT64, Array, Tensor
 from fedmeld.rounds.output import lower_median
 from fedmeld.rounds.round import Outcome, Round, finite_or_refused
 from fedmeld.rounds.screening import Entry, stored
 from fedmeld.steps.averages import Additive
 
-
-class _Spooled(Remote):
-    def __init__(self, file: IO[bytes], lock: threading.Lock, values: Array) -> None:
-        self.file, self.lock, self.shape, self.dtype = file, lock, values.shape, values.dtype
-        self.offset = file.tell()
-        file.write(values.tobytes())
-
-    def read(self, start: int, stop: int) -> Array:
-        with self.lock:
-            self.file.seek(self.offset + start * self.dtype.itemsize)
-            return np.frombuffer(self.file.read((stop - start) * self.dtype.itemsize), self.dtype)
+_HELD_BYTES = 1 << 20
 
 
 class _RunningSum:
@@ -46,8 +34,8 @@ class _RunningSum:
 
 def merge_stream(round: Round, entries: Iterable[Entry], size: Callable[[], int]) -> Outcome:
     """As `Round.merge`, for a strategy that streams. `size` is asked once the entries run out."""
-    with SpooledTemporaryFile(1 << 20) as spool, finite_or_refused():
-        stream = _Stream(round, spool)
+    with finite_or_refused():
+        stream = _Stream(round)
         for entry in entries:
             stream.add(entry)
             del entry  # or it would outlive the making of the next
@@ -56,7 +44,7 @@ def merge_stream(round: Round, entries: Iterable[Entry], size: Callable[[], int]
 
 
 class _Stream:
-    def __init__(self, round: Round, spool: IO[bytes]) -> None:
+    def __init__(self, round: Round) -> None:
         assert isinstance(round.strategy.rule, Additive)
         assert round.base is not None
         self.round, self.rule, self.layout = round, round.strategy.rule, round.layout
@@ -64,7 +52,7 @@ class _Stream:
         *self.filter_contexts, self.rule_context = round.merging_contexts(self.contexts)
         self.sum = _RunningSum(self.layout.trained, round.base)
         # Medians need every client's buffers and counters, so those wait in a temporary file.
-        self.spool, self.lock = spool, threading.Lock()
+        self.spool = Spool(_HELD_BYTES)
         self.buffers: list[list[Tensor]] = []
         self.counters: list[list[Tensor]] = []
         self.accepted: dict[str, float] = {}
@@ -90,8 +78,8 @@ class _Stream:
         self.accepted[entry.name], self.norms[entry.name] = entry.weight, float(norms[0])
         self.coefficients[entry.name] = coefficient
         if not round.strategy.privacy:
-            for spooled, part in ((self.buffers, self.layout.buffers), (self.counters, self.layout.counters)):
-                spooled.append([_Spooled(self.spool, self.lock, run) for run in part.pack(entry.tensors)])
+            self.buffers.append([self.spool.copy(run) for run in self.layout.buffers.pack(entry.tensors)])
+            self.counters.append([self.spool.copy(tensor) for tensor in self.layout.counters.pick(entry.tensors)])
 
     def finish(self, size: int) -> Outcome:
         round, coefficients = self.round, self.coefficients
@@ -117,8 +105,6 @@ class _Stream:
     def _others(self) -> tuple[list[Array], list[Array]]:
         if self.round.strategy.privacy:
             return self.round.frozen_others()
-        part, counters = self.layout.buffers, self.layout.counters.allocate()
-        for out, runs in zip(counters, zip(*self.counters, strict=True), strict=True):
-            lower_median(runs, out)
+        part, counters = self.layout.buffers, lower_median(self.layout.counters, self.counters)
         rows = Stored(self.buffers, np.array(part.run_starts), part.precision)
         return self.round.merge_buffers(rows, lambda: np.array(list(self.coefficients.values()))), counters

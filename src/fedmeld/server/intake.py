@@ -1,10 +1,14 @@
 """Checking each update as it arrives. A bad one is rejected with its reason, and the round goes on."""
 
+import os
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 from fedmeld.errors import InvalidValueError
-from fedmeld.models.containers import Flat, detached, flatten
+from fedmeld.models.budget import HELD_BYTES
+from fedmeld.models.containers import Flat, flatten
+from fedmeld.models.disk import Spool
+from fedmeld.models.files import open_model
 from fedmeld.rounds.round import Round
 from fedmeld.rounds.screening import Entry, check_distinct_memory, checked_weight
 from fedmeld.server.messages import Update, numeric
@@ -32,21 +36,32 @@ class Intake:
         """Entries in order of arrival. Each must be used before the next is drawn."""
         position = 0
         for update in updates:  # `enumerate` would keep the last update alive
-            checked, position = self._check(update, position, copy=False), position + 1
+            checked, position = self._check(update, position, Spool()), position + 1
             del update
             if checked:
                 yield checked.pop()[0]
 
     def collect(self, updates: Iterable[Any]) -> list[Entry]:
-        """All the entries, sorted by name if every update has one. A generator's items are copied."""
-        copy = not isinstance(updates, list | tuple)
-        checked = [pair for position, update in enumerate(updates) for pair in self._check(update, position, copy)]
+        """All the entries, sorted by name if every update has one.
+
+        A generator's items are copied: the first few hundred megabytes into memory, and the rest to disk.
+        """
+        spool, copy = Spool(HELD_BYTES), not isinstance(updates, list | tuple)
+        checked: list[tuple[Entry, Flat]] = []
+        for position, update in enumerate(updates):
+            pairs = self._check(update, position, spool)
+            checked += [self._copied(entry, spool) for entry, _ in pairs] if copy else pairs
         if self._all_named:
             checked.sort(key=lambda pair: pair[0].name)
         check_distinct_memory([entry.name for entry, _ in checked], [flat for _, flat in checked])
         return [entry for entry, _ in checked]
 
-    def _check(self, given: Any, position: int, copy: bool) -> list[tuple[Entry, Flat]]:
+    def _copied(self, entry: Entry, spool: Spool) -> tuple[Entry, Flat]:
+        """A generator may reuse its item's memory, or its file, for the next."""
+        copies = [spool.copy(tensor) for tensor in entry.tensors]
+        return entry._replace(tensors=copies), Flat(self.layout.names, copies, None)
+
+    def _check(self, given: Any, position: int, spool: Spool) -> list[tuple[Entry, Flat]]:
         update = given if isinstance(given, Update) else Update(given)
         name = str(position if update.client is None else update.client)
         if name in self.names:
@@ -61,7 +76,8 @@ class Intake:
                 raise InvalidValueError(f"its weight is above the limit of {HEAVIEST:g}")
             if isinstance(update.metrics, Mapping) and len(update.metrics) > MOST_METRICS:
                 raise InvalidValueError(f"it reports more than the limit of {MOST_METRICS} metrics")
-            flat = detached(update.model) if copy else flatten(update.model)
+            model = update.model
+            flat = open_model(model, spool).flat if isinstance(model, str | os.PathLike) else flatten(model)
             whole = self.layout.completed(flat, self.round.base or ()) if self.layout.local.indices else flat
             entry = Entry(name, self.layout.conform(whole), weight, self._work(update))
         except InvalidValueError as error:

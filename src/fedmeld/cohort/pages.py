@@ -1,0 +1,106 @@
+"""Bringing tensors that kernels cannot address into memory, a page of coordinates at a time."""
+
+import threading
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from fedmeld.cohort.matrix import spans
+from fedmeld.errors import InvalidValueError
+from fedmeld.kernels.table import KINDS, Table, cells_of, moved
+from fedmeld.kernels.threads import thread_count
+from fedmeld.models.budget import MB, budget, size_text
+from fedmeld.models.disk import FileTensor, read_ranges
+from fedmeld.models.tensors import FLOAT64, Array, Tensor, read_range
+
+_KEPT = 2  # threads take their jobs in order, so they work in the newest page or the one before
+_MOST_BYTES_A_ROW = 8 * 1024 * 1024
+_LEAST_ROWS = 8  # so that the base model's own pages take little of the budget
+_SCRATCH_A_THREAD = 8 * MB
+_SAMPLED = 64  # a request this short reads only itself
+
+
+class _Page:
+    """Coordinates `start` to `stop`. A client's values are fetched when a job first asks for them."""
+
+    def __init__(self, pages: "Pages", start: int, stop: int) -> None:
+        self.models, self.start, self.stop = pages.models, start, stop
+        self.first = int(np.searchsorted(pages.starts, start, "right")) - 1
+        last = int(np.searchsorted(pages.starts, stop))
+        self.starts = pages.starts[self.first : last + 1]
+        self.cells = pages.cells[:, self.first : last].copy()
+        self.absent = pages.indirect[:, self.first : last].copy()
+        self.arrays: list[Array] = []
+        self.turn = threading.Lock()
+
+    def table(self, clients: Array) -> Table:
+        with self.turn:
+            if self.absent[clients].any():
+                self._fetch(np.unique(clients))
+        return Table(self.cells.take(clients, 0), self.starts, self)
+
+    def _fetch(self, clients: Array) -> None:
+        rows, columns = np.nonzero(self.absent[clients])
+        rows, begins = clients[rows], self.starts[columns]
+        lows, highs = np.maximum(self.start - begins, 0), np.minimum(self.starts[columns + 1], self.stop) - begins
+        tensors = [self.models[row][t] for row, t in zip(rows.tolist(), (columns + self.first).tolist(), strict=True)]
+        ranges = list(zip(tensors, lows.tolist(), highs.tolist(), strict=True))
+        from_files = iter(read_ranges([(t, low, high) for t, low, high in ranges if isinstance(t, FileTensor)]))
+        pieces = (next(from_files) if isinstance(piece[0], FileTensor) else read_range(*piece) for piece in ranges)
+        arrays = [np.ascontiguousarray(values, FLOAT64 if KINDS[values.dtype] is None else None) for values in pieces]
+        # A cell points to where its tensor starts, which for a piece lies before the piece.
+        self.cells[rows, columns] = moved(cells_of(arrays), -lows * [array.itemsize for array in arrays])
+        self.arrays += arrays
+        self.absent[clients] = False
+
+
+class Pages:
+    """The windows of a matrix some of whose cells are `indirect`.
+
+    A page is one job for tensors that must be copied. For files it is as many jobs as the memory
+    budget allows, since large maps cost the least. No result depends on its length.
+    """
+
+    def __init__(
+        self, models: Sequence[Sequence[Tensor]], starts: Array, cells: Array, indirect: Array, span: int
+    ) -> None:
+        self.models, self.starts, self.cells, self.indirect = models, starts, cells, indirect
+        self.size = int(starts[-1])
+        self.length = span * _jobs_a_page(models, self.size, span)
+        self._recent: dict[int, _Page] = {}
+        self._turn = threading.Lock()
+
+    def windows(self, clients: Array, start: int, stop: int) -> Iterator[tuple[int, int, Table]]:
+        if 0 < stop - start <= _SAMPLED and start % self.length:
+            yield start, stop, _Page(self, start, stop).table(clients)
+            return
+        for first, last in spans(start - start % self.length, stop, self.length):
+            yield max(first, start), last, self._page(first).table(clients)
+        if stop == self.size:
+            with self._turn:
+                self._recent.clear()
+
+    def _page(self, start: int) -> _Page:
+        with self._turn:
+            if start not in self._recent:
+                self._recent[start] = _Page(self, start, min(start + self.length, self.size))
+                if len(self._recent) > _KEPT:
+                    del self._recent[next(iter(self._recent))]
+            return self._recent[start]
+
+
+def _jobs_a_page(models: Sequence[Sequence[Tensor]], size: int, span: int) -> int:
+    dtypes = [{tensor.dtype for tensor in model if isinstance(tensor, FileTensor)} for model in models]
+    # What kernels cannot read is also held as float64.
+    widths = [max(d.itemsize + 8 * (KINDS[d] is None) for d in found) for found in dtypes if found]
+    if not widths or not size:
+        return 1
+    threads = min(thread_count(), -(-size // span))
+    pages, column = _KEPT + threads, max(sum(widths), _LEAST_ROWS * max(widths))  # each thread may hold an old page
+    needed = pages * sum(widths) * min(span, size) + threads * min(_SCRATCH_A_THREAD, 32 * len(models) * size)
+    if needed > budget.get():
+        raise InvalidValueError(
+            f"Merging {len(models):,} models on {threads} threads needs {size_text(needed)} of memory, and the "
+            f"budget is {size_text(budget.get())}. Raise it, or lower FEDMELD_THREADS."
+        )
+    return max(min(budget.get() // 2 // pages // column, _MOST_BYTES_A_ROW // min(widths)) // span, 1)
