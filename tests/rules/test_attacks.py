@@ -107,7 +107,7 @@ def test_a_huge_attacker_costs_no_precision(strategy, size, rng):
     assert_allclose(fm.aggregate(models, strategy), references.run(fm.Strategy(strategy), nearer), atol=3e-5)
 
 
-@pytest.mark.parametrize("strategy", ["krum", "nnm, median", "geometric_median", "centered_clipping(steps=2)"])
+@pytest.mark.parametrize("strategy", ["krum", "nnm, median", "bulyan", "caf"])
 def test_too_many_clients_for_a_matrix_are_refused(strategy):
     with pytest.raises(fm.RoundError, match=r"limit is 16,384\. Put bucketing\(size=2\)"):
         fm.aggregate(np.zeros((16_385, 1)), strategy, base=[0.0])

@@ -176,3 +176,54 @@ def test_centered_clipping_starts_from_the_last_round(rng):
         before, x = server.model, 3 + rng.standard_normal((7, 20))
         server.step(list(before + x))
         assert_allclose(server.model - before, v := references.centered_clipping(x, 2, 3, v), atol=1e-12)
+
+
+def kept_weights(column, weights, f):
+    """Each value's weight in a weighted trimmed mean, or in the weighted median if f is None."""
+    order, kept = np.argsort(column, kind="stable"), np.zeros(len(column))
+    if f is None:
+        twice_above = 2 * np.cumsum(weights[order])
+        middle = [np.argmax(twice_above >= weights.sum()), np.argmax(twice_above > weights.sum())]
+        kept[order[middle]] = 1
+    else:
+        inner = order[f : len(column) - f]
+        kept[inner] = weights[inner]
+    return kept / kept.sum()
+
+
+@pytest.mark.filterwarnings("ignore:The median of two")
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("trims", [False, True])
+def test_weighted_order_statistics_and_their_influence(trims, dtype, rng):
+    for count in [*range(1, 19), 64, 131]:
+        x = np.hstack([rng.integers(-2, 3, (count, 20)), rng.standard_normal((count, 17))]).astype(dtype)
+        weights = rng.integers(0, 4, count) + np.eye(count)[0]
+        f = int(rng.integers((np.count_nonzero(weights) + 1) // 2)) if trims else None
+        kept = np.array([kept_weights(column, weights, f) for column in x.T]).T
+        server = fm.Server(0 * x[0], fm.TrimmedMean(f=f, weighted=True) if trims else fm.Median(weighted=True))
+        report = server.step(list(map(fm.Update, x, weights)))
+        assert_allclose(server.model, (kept * x).sum(axis=0), rtol=np.finfo(dtype).eps, atol=1e-14)
+        assert_allclose(list(report.influence.values()), kept.mean(axis=1), atol=1e-12)
+
+
+def test_nnm_breaks_ties_to_the_first_across_bands(rng):
+    x, strategy = rng.integers(-1, 2, (300, 4)).astype(float), fm.Strategy("nnm(f=100), mean")
+    assert_allclose(fm.aggregate(x, strategy), references.run(strategy, x), atol=1e-12)
+
+
+def test_nnm_before_a_distance_rule_with_more_clients_than_coordinates(rng):
+    x, strategy = rng.standard_normal((300, 20)), fm.Strategy("nnm(f=60), multi_krum(f=60)")
+    assert_allclose(fm.aggregate(x, strategy), references.run(strategy, x), atol=1e-9)
+
+
+@pytest.mark.parametrize("scale", [1, 1e4, 3e38])
+@pytest.mark.parametrize("strategy", ["geometric_median", "centered_clipping(radius=3, steps=3)"])
+def test_iterative_rules_need_no_matrix_for_many_clients_of_a_small_model(strategy, scale, rng):
+    x = rng.standard_normal((17_000, 3)).astype(np.float32)
+    x[:5000] = scale
+    merged = fm.aggregate(x, strategy, base=0 * x[0])
+    if strategy == "geometric_median":  # there the unit vectors towards the updates cancel
+        away = x.astype(float) - merged
+        assert np.abs((away / np.linalg.norm(away, axis=1, keepdims=True)).mean(axis=0)).max() < 1e-6
+    else:
+        assert_allclose(merged, references.run(fm.Strategy(strategy), x.astype(float)), atol=1e-6)

@@ -1,7 +1,8 @@
 """What a step sees of a round's updates."""
 
 from collections.abc import Callable, Iterator, Sequence
-from hashlib import blake2b
+from functools import partial
+from hashlib import sha256
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -10,7 +11,7 @@ from fedmeld.cohort import geometry, passes
 from fedmeld.cohort.geometry import Geometry
 from fedmeld.cohort.matrix import Matrix, NonFiniteError, Point, spans
 from fedmeld.cohort.mixing import Blend, Mixture
-from fedmeld.cohort.points import Offset, Ranked, Weighed, difference
+from fedmeld.cohort.points import Offset, Ranked, Window, difference
 from fedmeld.errors import RoundError, StrategyError
 from fedmeld.models.tensors import FLOAT64, Array
 
@@ -135,11 +136,13 @@ class Cohort:
             raise StrategyError(f"A step gave a mixing matrix of shape {mixing.shape} for {len(self)} updates.")
         # Honest clients often get the same mixture, which then costs one row and ties exactly.
         places: dict[bytes, int] = {}
-        copies = np.array([places.setdefault(blake2b(row.tobytes()).digest(), len(places)) for row in mixing])
+        copies = np.array([places.setdefault(sha256(row.tobytes()).digest(), len(places)) for row in mixing])
         known, distinct = self.geometry(), mixing[np.unique(copies, return_index=True)[1]]
         centre = self._rows.row(known.medoid()[0])
         rows = Mixture(self._rows, distinct, copies, centre, geometry.working_dtype(self._rows))
-        return Cohort(rows, self._base, self.weights, self.names, geometry=lambda: known.mixed(distinct, copies))
+        # Deriving the distances costs n a pair, and measuring them anew costs the model's size.
+        derive = partial(known.mixed, distinct, copies) if len(self) <= max(self.size, 256) else None
+        return Cohort(rows, self._base, self.weights, self.names, geometry=derive)
 
     def rebased(self, point: Point) -> "Cohort":
         """The same updates as deltas from another point."""
@@ -173,9 +176,16 @@ class Cohort:
         """In each coordinate, the mean of the `keep` values nearest the median. Ties go to the lower."""
         return self._ranked(0, keep)
 
-    def weighed(self, weigh: Callable[[Array], Array]) -> Point:
-        """In each coordinate, a mean by the weights that `weigh` gives an n × k tile of model values."""
-        return Weighed(self._rows, weigh)
+    def weighted_median(self) -> Point:
+        """In each coordinate, the value at half the total weight, or the midpoint of two that meet there."""
+        shares = normalised(self.weights)
+        return Window(self._rows, shares, 0.5 - 1e-12, 0.5 + 1e-12, np.sign(shares))
+
+    def weighted_trimmed_mean(self, trim: int) -> Point:
+        """As `trimmed_mean`, but the rest are averaged by weight. Equal values rank in the order of the updates."""
+        if not 0 <= 2 * trim < np.count_nonzero(self.weights):
+            raise RoundError(f"A weighted rule needs more than {2 * trim} updates of positive weight.")
+        return Window(self._rows, np.ones(len(self)), trim + 0.5, len(self) - trim - 0.5, normalised(self.weights))
 
     def point(self, delta: ArrayLike, shares: Callable[[], Array] | None = None) -> Point:
         """The global model plus a delta computed by other means. All share alike unless `shares` says."""

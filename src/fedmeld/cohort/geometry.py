@@ -12,6 +12,7 @@ from fedmeld import kernels
 from fedmeld.cohort import passes
 from fedmeld.cohort.matrix import Matrix, NonFiniteError, Point, spans
 from fedmeld.errors import RoundError
+from fedmeld.kernels import threads
 from fedmeld.models.tensors import FLOAT32, FLOAT64, Array, DType
 
 MOST_ROWS = 16_384
@@ -20,7 +21,7 @@ MOST_ROWS = 16_384
 LARGEST_SQUARED_NORM = 1e300
 """Below this, sums of squared distances fit float64."""
 
-_BAND_ROWS = 128
+_BAND_VALUES = 64 * 1024
 _SMALL = 256 * 1024  # up to this many values, float64 costs less than choosing a centre for float32
 _OFF_CENTRE = {FLOAT32: 100.0, FLOAT64: 1e4}  # how far, in medoid spreads squared, the centre may be
 
@@ -41,20 +42,32 @@ class Geometry:
 
         Many rows are taken a band at a time, so that no second n × n matrix is needed.
         """
-        if len(self.gram) <= _BAND_ROWS:
+        if self.gram.size <= _BAND_VALUES:
             if self._sorted is None:
                 self._sorted = self._sorted_band(slice(None))
             return summarise(self._sorted)
-        return np.concatenate([summarise(self._sorted_band(band)).copy() for band in self.bands()])
+        return self._by_band(lambda band: summarise(self._sorted_band(band)), np.empty(len(self.gram)))
 
-    def bands(self) -> list[slice]:
-        return [slice(*band) for band in spans(0, len(self.gram), _BAND_ROWS)]
+    def _by_band(self, compute: Callable[[slice], Array], out: Array) -> Array:
+        rows = len(self.gram)
+        bands = [slice(*band) for band in spans(0, rows, max(_BAND_VALUES // rows, 1))]
+        threads.run(lambda band: np.copyto(out[band], compute(band)), bands)
+        return out
 
-    def nearest(self, band: slice) -> Array:
-        """For each row of the band, all rows by distance: itself first, and ties to the first."""
-        distances = self.squared_distances(band)
-        np.fill_diagonal(distances[:, band], -1)
-        return distances.argsort(kind="stable")
+    def nearest(self, count: int) -> Array:
+        """An n × n mask of the `count` rows nearest each: itself first, and ties to the first."""
+
+        def mark(band: slice) -> Array:
+            distances = self.squared_distances(band)
+            np.fill_diagonal(distances[:, band], -1)
+            edge = np.partition(distances, count - 1)[:, count - 1, None]
+            marks: Array = distances <= edge
+            if np.count_nonzero(marks) > count * len(marks):
+                tied, surplus = distances == edge, marks.sum(axis=1, keepdims=True) - count
+                marks &= ~tied | (tied[:, ::-1].cumsum(axis=1)[:, ::-1] > surplus)
+            return marks
+
+        return self._by_band(mark, np.empty(self.gram.shape, bool))
 
     def _sorted_band(self, band: slice) -> Array:
         distances = self.squared_distances(band)
@@ -66,14 +79,15 @@ class Geometry:
         if shares is None:
             spreads = self.by_row(lambda distances: distances[:, len(self.gram) // 2])
         else:
-            spreads = np.concatenate([self._reach(band, shares) for band in self.bands()])
+            spreads = self._by_band(lambda band: self._reach(band, shares), np.empty(len(shares)))
         index = int(spreads.argmin())
         return index, float(spreads[index])
 
     def _reach(self, band: slice, shares: Array) -> Array:
-        order = self.nearest(band)
+        distances = self.squared_distances(band)
+        order = distances.argsort()
         rows, majority = np.arange(len(order)), (shares[order].cumsum(axis=1) > 0.5).argmax(axis=1)
-        reach: Array = self.squared_distances(band)[rows, order[rows, majority]]
+        reach: Array = distances[rows, order[rows, majority]]
         return reach
 
     def about(self, row: int) -> Array:
@@ -87,6 +101,13 @@ class Geometry:
         gram = mixing @ self.gram @ mixing.T
         kernels.mirror_lower(gram, len(gram))
         return Geometry(gram[np.ix_(copies, copies)])
+
+
+def distances_from(gram: Array, mix: Array) -> Array:
+    """How far each row lies from `Σ mix · row`."""
+    products = gram @ mix
+    distances: Array = np.sqrt(np.maximum(gram.diagonal() - 2 * products + mix @ products, 0))
+    return distances
 
 
 def working_dtype(matrix: Matrix) -> DType:

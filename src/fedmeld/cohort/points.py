@@ -1,5 +1,6 @@
 """Points that are not sums of rows: order statistics, and offsets from another point."""
 
+from abc import abstractmethod
 from collections.abc import Callable
 
 import numpy as np
@@ -9,8 +10,10 @@ from fedmeld.cohort.matrix import Matrix, NonFiniteError, Point, Span, spans
 from fedmeld.cohort.passes import sample
 from fedmeld.kernels import threads
 from fedmeld.kernels.networks import GROUP, group_merges
-from fedmeld.kernels.table import LANES
+from fedmeld.kernels.table import LANES, new_tile
 from fedmeld.models.tensors import FLOAT64, Array, DType
+
+_NO_SHARES = np.empty((0, 0))
 
 
 def _store(values: Array, out: Array) -> None:
@@ -30,21 +33,37 @@ def difference(point: Point, origin: Point | None, dtype: DType) -> Array:
     return vector
 
 
-class Ranked(Point):
+class _Sorted(Point):
+    """A point whose kernel sorts the columns of each tile."""
+
+    def __init__(self, matrix: Matrix, merges: Array) -> None:
+        self.matrix, self.merges, self.size, self.span = matrix, merges, matrix.size, matrix.span
+        self.padded_rows = -(-matrix.rows // GROUP) * GROUP
+
+    @abstractmethod
+    def _reduce(self, tile: Array, upcoming: Array, ranks: Array, out: Array) -> None: ...
+
+    def _scratch(self) -> Array:
+        ranks: Array = new_tile(1, self.padded_rows * LANES, FLOAT64)[0]
+        return ranks
+
+    def write(self, start: int, stop: int, out: Array) -> None:
+        ranks = self._scratch()
+        for low, high, tile, upcoming in self.matrix.tiles(start, stop, None, self.matrix.precision, self.padded_rows):
+            self._reduce(tile, upcoming, ranks.view(tile.dtype), out[low - start : high - start])
+            if tile.dtype != self.matrix.precision and not np.isfinite(out[low - start : high - start]).all():
+                raise NonFiniteError
+
+
+class Ranked(_Sorted):
     """In each coordinate, of the values ranked `low` to `high`, the mean of the `keep` nearest the median."""
 
     def __init__(self, matrix: Matrix, low: int, high: int, keep: int) -> None:
-        self.matrix, self.low, self.high, self.keep = matrix, low, high, keep
-        self.size, self.span = matrix.size, matrix.span
+        super().__init__(matrix, group_merges(matrix.rows, low, high, keep < high - low))
+        self.low, self.high, self.keep = low, high, keep
 
-    def write(self, start: int, stop: int, out: Array) -> None:
-        rows, ranks = self.matrix.rows, (self.low, self.high, self.keep)
-        merges, spare = group_merges(rows, self.low, self.high), np.empty(LANES)
-        padded_rows = -(-rows // GROUP) * GROUP
-        for low, high, tile, upcoming in self.matrix.tiles(start, stop, None, self.matrix.precision, padded_rows):
-            kernels.mean_near_median(tile, upcoming, merges, *ranks, spare, out[low - start : high - start])
-            if tile.dtype != self.matrix.precision and not np.isfinite(out[low - start : high - start]).all():
-                raise NonFiniteError
+    def _reduce(self, tile: Array, upcoming: Array, ranks: Array, out: Array) -> None:
+        kernels.mean_near_median(tile, upcoming, self.merges, ranks, self.low, self.high, self.keep, out)
 
     def shares(self) -> Array:
         """Each row's share of the kept values, in a sample of coordinates. Equal values share alike."""
@@ -60,25 +79,25 @@ class Ranked(Point):
         return self.matrix.pull_back(shares.sum(axis=1))
 
 
-class Weighed(Point):
-    """In each coordinate, a weighted mean whose weights `weigh` derives from a tile of values."""
+class Window(_Sorted):
+    """In each coordinate, with the rows' masses end to end by value, the weighted mean of those in `low` to `high`."""
 
-    def __init__(self, matrix: Matrix, weigh: Callable[[Array], Array]) -> None:
-        self.matrix, self.weigh = matrix, weigh
-        self.size, self.span = matrix.size, matrix.span
+    def __init__(self, matrix: Matrix, masses: Array, low: float, high: float, weights: Array) -> None:
+        super().__init__(matrix, group_merges(matrix.rows, 0, matrix.rows, True))
+        self.window = masses, float(low), float(high), weights
 
-    def _shares(self, values: Array) -> Array:
-        weights = self.weigh(values)
-        shares: Array = weights / weights.sum(axis=0)
-        return shares
-
-    def write(self, start: int, stop: int, out: Array) -> None:
-        for low, high, tile, _ in self.matrix.tiles(start, stop, None, FLOAT64):
-            values = tile[:, : high - low]
-            _store((self._shares(values) * values).sum(axis=0), out[low - start : high - start])
+    def _reduce(self, tile: Array, upcoming: Array, ranks: Array, out: Array, kept: Array = _NO_SHARES) -> None:
+        kernels.mean_in_window(tile, upcoming, self.merges, ranks, *self.window, kept, out)
+        if not np.isfinite(out).all():
+            raise NonFiniteError
 
     def shares(self) -> Array:
-        return self.matrix.pull_back(self._shares(sample(self.matrix, 1024)).sum(axis=1))
+        values = sample(self.matrix, 1024)
+        rows, columns = values.shape
+        tile, kept = new_tile(self.padded_rows, columns, FLOAT64), new_tile(rows, columns, FLOAT64)
+        tile[:rows, :columns] = values
+        self._reduce(tile, np.zeros(rows, np.int64), self._scratch(), np.empty(columns), kept)
+        return self.matrix.pull_back(kept[:, :columns] @ (1 / kept[:, :columns].sum(axis=0)))
 
 
 class Offset(Point):

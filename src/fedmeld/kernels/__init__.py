@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from fedmeld.kernels.memory import replace_ids_by_addresses as replace_ids_by_addresses
+    from fedmeld.kernels.order import mean_in_window as mean_in_window
     from fedmeld.kernels.order import mean_near_median as mean_near_median
     from fedmeld.kernels.products import add_lower_gram as add_lower_gram
     from fedmeld.kernels.products import mirror_lower as mirror_lower
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
 else:
     _HOMES = {
         "replace_ids_by_addresses": "memory",
+        "mean_in_window": "order",
         "mean_near_median": "order",
         "add_lower_gram": "products",
         "mirror_lower": "products",

@@ -51,16 +51,16 @@ _DECODERS: dict[int, tuple[Any, int, Callable[[Any, Any], Any]]] = {
 }
 
 
-def _emit_prefetch(builder: Any, address: Any) -> None:
-    """Ask for a cache line. A hint only: any address is safe."""
-    reading, into_level_two, data = _I32(0), _I32(2), _I32(1)
+def _emit_prefetch(builder: Any, address: Any, level: int) -> None:
+    """Ask for a line in that level of the cache. A hint only: any address is safe."""
+    reading, locality, data = _I32(0), _I32(4 - level), _I32(1)
     target = builder.inttoptr(address, _BYTES)
-    call_llvm(builder, "llvm.prefetch.p0", ir.VoidType(), target, reading, into_level_two, data)
+    call_llvm(builder, "llvm.prefetch.p0", ir.VoidType(), target, reading, locality, data)
 
 
 @instruction
 def prefetch(_: Any, address: Any) -> Any:
-    return types.void(types.int64), lambda _, builder, __, args: _emit_prefetch(builder, args[0])
+    return types.void(types.int64), lambda _, builder, __, args: _emit_prefetch(builder, args[0], level=2)
 
 
 @inline
@@ -90,7 +90,7 @@ def _emit_loop(builder: Any, kind: int, cell: Any, ahead: Any, index: Any, count
         wanted = builder.add(part, builder.mul(builder.lshr(step, _I64(2)), _I64(LANES)))
         for line in range(0, LANES * itemsize, 64):
             address = _emit_address(builder, ahead, builder.add(index, wanted), itemsize)
-            _emit_prefetch(builder, builder.add(address, _I64(line)))
+            _emit_prefetch(builder, builder.add(address, _I64(line)), level=1)
         address = _emit_address(builder, cell, builder.add(index, at), itemsize)
         work(decode(builder, builder.load(builder.inttoptr(address, stored.as_pointer()), align=1)), at, None)
 

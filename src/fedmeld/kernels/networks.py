@@ -25,9 +25,13 @@ def batcher(size: int, presorted: int = 1) -> Iterator[tuple[int, int]]:
 
 
 @lru_cache(maxsize=32)
-def group_merges(count: int, low: int, high: int) -> NDArray[np.int64]:
-    """The pairs of groups to merge, by first row, so that ranks `low` to `high` come out sorted."""
-    needed = set(range(low // GROUP, (high - 1) // GROUP + 1))
+def group_merges(count: int, low: int, high: int, in_order: bool) -> NDArray[np.int64]:
+    """The pairs of groups to merge, by first row, so that the values of ranks `low` to `high` come to those rows.
+
+    Unless they must be `in_order`, it is enough to get both ends right: the rest then lie between.
+    """
+    first, last = low // GROUP, (high - 1) // GROUP
+    needed = set(range(first, last + 1)) if in_order else {first, last}
     merges = []
     for pair in reversed(list(batcher(-(-count // GROUP)))):
         if not needed.isdisjoint(pair):

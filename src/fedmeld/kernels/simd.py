@@ -99,6 +99,24 @@ def store(_: Any, array: Any, index: Any, value: Vector) -> Any:
 
 
 @instruction
+def store_first(_: Any, array: Any, index: Any, value: Vector, count: Any) -> Any:
+    """As `store`, but no more than `count` lanes, for an array that has no padding."""
+    vector = Vector(array.dtype, value.lanes)
+
+    def emit(context: Any, builder: Any, _: Any, args: Any) -> None:
+        target, rounded = pointer(context, builder, array, args[0], args[1], vector), resize(builder, args[2], vector)
+        with builder.if_else(builder.icmp_signed(">=", args[3], args[3].type(value.lanes)), True) as (whole, part):
+            with whole:
+                builder.store(rounded, target, align=1)
+            with part:
+                copy = cgutils.alloca_once(builder, vector.llvm)
+                builder.store(rounded, copy)
+                cgutils.raw_memcpy(builder, target, copy, args[3], array.dtype.bitwidth // 8)
+
+    return types.void(array, index, value, types.int64), emit
+
+
+@instruction
 def splat(_: Any, scalar: Any, like: Vector) -> Any:
     def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:
         return broadcast(builder, context.cast(builder, args[0], scalar, like.dtype), like.lanes)
@@ -140,6 +158,11 @@ def where_less(_: Any, a: Vector, b: Vector, yes: Vector, no: Vector) -> Any:
     return yes(a, b, yes, no), emit
 
 
-@instruction
-def subtract(_: Any, a: Vector, b: Vector) -> Any:
-    return a(a, b), lambda _, builder, __, args: builder.fsub(*args)
+def _arithmetic(operation: str) -> Callable[..., Any]:
+    def define(_: Any, a: Vector, b: Vector) -> Any:
+        return a(a, b), lambda _, builder, __, args: getattr(builder, operation)(*args)
+
+    return instruction(define)
+
+
+add, subtract, divide = map(_arithmetic, ("fadd", "fsub", "fdiv"))

@@ -7,11 +7,14 @@ import numpy as np
 from pydantic import Field
 
 from fedmeld.cohort.cohort import Cohort, normalised
+from fedmeld.cohort.geometry import MOST_ROWS, distances_from
 from fedmeld.cohort.matrix import Point
 from fedmeld.models.tensors import Array
 from fedmeld.specs.base import Positive
 from fedmeld.steps.base import Context, Faulty, Filter, Rule
 from fedmeld.steps.distance import least
+
+_ROWS_FOR_A_PASS = 64  # the Gram matrix of this many rows takes as long as a step on the rows themselves
 
 Quantile = Annotated[float, Field(gt=0, lt=1)]
 
@@ -70,9 +73,9 @@ class ARC(Filter):
 class CenteredClipping(Rule):
     """v ← v + mean(clip(Δᵢ − v, radius)), `steps` times, from last round's v.
 
-    A bad client moves the result by at most steps · radius / n. Two passes; more than one step makes
-    the first n² a coordinate. Keeps one model of state. Karimireddy et al., 2021. Without a radius,
-    each round takes the median distance of the deltas from last round's v.
+    A bad client moves the result by at most steps · radius / n. Two passes; further steps cost a pass
+    each or one Gram matrix, whichever is less. Keeps one model of state. Karimireddy et al., 2021.
+    Without a radius, each round takes the median distance of the deltas from last round's v.
     """
 
     radius: Positive | None = None
@@ -83,14 +86,15 @@ class CenteredClipping(Rule):
 
     def combine(self, cohort: Cohort, context: Context) -> Point:
         around = cohort.rebased(cohort.point(context.state["v"])) if "v" in context.state else cohort
-        shares, gram = normalised(cohort.weights), around.gram() if self.steps > 1 else None
+        shares = normalised(cohort.weights)
+        gram = around.gram() if len(cohort) < min(_ROWS_FOR_A_PASS * (self.steps - 1), MOST_ROWS) else None
         squares = around.norms() ** 2 if gram is None else gram.diagonal()
         radius = self.radius or math.sqrt(np.quantile(squares, 0.5, method="lower"))
         # v is the start plus Σ mixᵢ (Δᵢ − start), so each step needs only the products of those differences.
         mix = shares * clip_factors(np.sqrt(squares), radius)
         for _ in range(self.steps - 1):
-            products = gram @ mix
-            pulls = shares * clip_factors(np.sqrt(np.maximum(squares - 2 * products + mix @ products, 0)), radius)
+            distances = around.rebased(around.sum(mix)).norms() if gram is None else distances_from(gram, mix)
+            pulls = shares * clip_factors(distances, radius)
             mix = mix * (1 - pulls.sum()) + pulls
         point = around.sum(mix)
         if not context.remembers:

@@ -1,11 +1,8 @@
 """Rules that rank the clients' values in each coordinate on its own."""
 
-import numpy as np
-
 from fedmeld.cohort.cohort import Cohort
 from fedmeld.cohort.matrix import Point
-from fedmeld.errors import RoundError, warn
-from fedmeld.models.tensors import Array
+from fedmeld.errors import warn
 from fedmeld.steps.base import Context, Faulty, Rule
 
 MEDIAN_OF_TWO = "The median of two updates is only their mean, and withstands nothing. See the preset few_sites."
@@ -23,18 +20,7 @@ class Median(Rule):
     def combine(self, cohort: Cohort, context: Context) -> Point:
         if len(cohort) == 2:
             warn(MEDIAN_OF_TWO)
-        if not self.weighted:
-            return cohort.trimmed_mean((len(cohort) - 1) // 2)
-        weights = _usable_weights(cohort, 0)
-
-        def weigh(values: Array) -> Array:
-            order = np.argsort(values, axis=0, kind="stable")
-            above = np.cumsum(weights[order], axis=0)
-            half, slack = above[-1] / 2, above[-1] * 1e-12
-            middle = (above >= half - slack) & (above - weights[order] <= half + slack) & (weights[order] > 0)
-            return np.take_along_axis(middle, np.argsort(order, axis=0), axis=0)
-
-        return cohort.weighed(weigh)
+        return cohort.weighted_median() if self.weighted else cohort.trimmed_mean((len(cohort) - 1) // 2)
 
     def withstands(self, count: int, f: int) -> int:
         return (count - 1) // 2
@@ -51,22 +37,7 @@ class TrimmedMean(Rule):
     weighted: bool = False
 
     def combine(self, cohort: Cohort, context: Context) -> Point:
-        if not self.weighted:
-            return cohort.trimmed_mean(context.f)
-        weights, trim = _usable_weights(cohort, 2 * context.f), context.f
-
-        def weigh(values: Array) -> Array:
-            ranks = np.argsort(np.argsort(values, axis=0, kind="stable"), axis=0)
-            return weights[:, None] * ((ranks >= trim) & (ranks < len(values) - trim))
-
-        return cohort.weighed(weigh)
-
-
-def _usable_weights(cohort: Cohort, dropped: int) -> Array:
-    if np.count_nonzero(cohort.weights) <= dropped:
-        raise RoundError(f"A weighted rule needs more than {dropped} updates of positive weight.")
-    weights: Array = cohort.weights / cohort.weights.max()
-    return weights
+        return cohort.weighted_trimmed_mean(context.f) if self.weighted else cohort.trimmed_mean(context.f)
 
 
 class MeaMed(Rule):

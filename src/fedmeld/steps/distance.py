@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from fedmeld.cohort.cohort import Cohort, normalised
+from fedmeld.cohort.cohort import Cohort
 from fedmeld.cohort.matrix import Point
 from fedmeld.errors import RoundError, listing, warn
 from fedmeld.models.tensors import Array
@@ -124,7 +124,8 @@ class GeometricMedian(Rule):
     """The point with the least sum of distances to the updates.
 
     Withstands any minority. Two passes, n² a coordinate. Pillutla et al., 2022, but Weiszfeld's
-    iteration runs to convergence, on the Gram matrix, with the step of Vardi and Zhang, 2000.
+    iteration runs to convergence, on the Gram matrix, with the step of Vardi and Zhang, 2000. With
+    more updates than coordinates it runs on the updates themselves, which are then the smaller.
     """
 
     weighted: bool = False
@@ -133,7 +134,7 @@ class GeometricMedian(Rule):
         if len(cohort) == 2 and not self.weighted:
             warn(MEDIAN_OF_TWO)
             return cohort.mean()
-        return cohort.mean(weiszfeld(cohort.geometry(), normalised(cohort.weights)))
+        return cohort.mean(weiszfeld(cohort))
 
     def withstands(self, count: int, f: int) -> int:
         return (count - 1) // 2

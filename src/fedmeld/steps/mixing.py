@@ -1,7 +1,5 @@
 """Filters that average updates with one another, so that honest ones look more alike."""
 
-import numpy as np
-
 from fedmeld.cohort.cohort import Cohort
 from fedmeld.specs.base import Count
 from fedmeld.steps.base import Context, Faulty, Filter
@@ -16,11 +14,8 @@ class NNM(Filter):
     f: Faulty = None
 
     def apply(self, cohort: Cohort, context: Context) -> Cohort:
-        keep, geometry = len(cohort) - context.f, cohort.geometry()
-        mixing = np.zeros((len(cohort), len(cohort)))
-        for band in geometry.bands():
-            np.put_along_axis(mixing[band], geometry.nearest(band)[:, :keep], 1 / keep, axis=1)
-        return cohort.mixed(mixing)
+        keep = len(cohort) - context.f
+        return cohort.mixed(cohort.geometry().nearest(keep) / keep)
 
 
 class Bucketing(Filter):
