@@ -1,13 +1,14 @@
 """A run's folder: finding the newest whole round in it, and what privacy it has spent."""
 
 import re
-from collections.abc import Callable
+import secrets
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 from fedmeld.accounting import Ledger
-from fedmeld.checkpoints.snapshot import METADATA, ledger_from_json, unsealed
+from fedmeld.checkpoints.snapshot import METADATA, ledger_from_json, now, unsealed
 from fedmeld.errors import CheckpointError, DamagedCheckpointError, warn
 
 Result = TypeVar("Result")
@@ -23,6 +24,15 @@ def round_folder(folder: Path, round: int) -> Path:
 def rounds_in(folder: Path) -> list[int]:
     names = [path.name for path in folder.iterdir()] if folder.is_dir() else []
     return sorted(int(match[1]) for match in map(_ROUND.fullmatch, names) if match)
+
+
+def move_aside(folder: Path, kind: str, paths: Iterable[Path]) -> Path:
+    """Move entries of a folder into a new one inside it, named for their kind and the time."""
+    aside = folder / f"{kind}-{now().replace(':', '')[:17]}-{secrets.token_hex(2)}"
+    aside.mkdir()
+    for path in paths:
+        path.rename(aside / path.name)
+    return aside
 
 
 def most_spent(*ledgers: Ledger) -> Ledger:

@@ -43,7 +43,7 @@ class Keep:
             return older
         rated = {round: merit for round, merit in merits.items() if merit is not None}
         if not rated:
-            if older:
+            if any(older):  # round 0 has no metrics, and the newest may yet be evaluated
                 warn(f"No round has reported {self.metric!r}, so the best is unknown and all checkpoints are kept.")
             return []
         best = max(rated, key=rated.__getitem__)

@@ -12,11 +12,13 @@ from filelock import BaseFileLock, FileLock, Timeout
 from safetensors import SafetensorError
 
 from fedmeld.checkpoints import snapshot as files
-from fedmeld.checkpoints.folder import HISTORY, RUN, Head, head_of, round_folder, rounds_in
+from fedmeld.checkpoints.folder import HISTORY, RUN, Head, head_of, move_aside, round_folder, rounds_in
 from fedmeld.checkpoints.history import History, Record, encoded
-from fedmeld.checkpoints.snapshot import FORMAT, Snapshot, ledger_to_json, now, sealed, unsealed
+from fedmeld.checkpoints.snapshot import FORMAT, Snapshot, ledger_to_json, sealed, unsealed
 from fedmeld.errors import CheckpointError, DamagedCheckpointError
 from fedmeld.models.atomic import PARTIAL, partial_beside, replacing, sync
+
+_REPLACED = "replaced-*"
 
 # Servers in one process share the lock: the newest to write takes over, as a notebook needs.
 _LOCKS: WeakValueDictionary[tuple[int, int, int], BaseFileLock] = WeakValueDictionary()
@@ -42,9 +44,9 @@ def _locked(folder: Path) -> BaseFileLock:
 class Writer:
     """Locks the folder from its first write until it is dropped."""
 
-    def __init__(self, folder: Path, expected: Head | None = None) -> None:
-        """`expected` is the folder as it was when the server was loaded from it."""
-        self.folder, self._expected = folder.absolute(), expected
+    def __init__(self, folder: Path, expected: Head | None = None, afresh: bool = False) -> None:
+        """`expected` is the folder as it was when the server was loaded. `afresh` moves another run aside."""
+        self.folder, self._expected, self._afresh = folder.absolute(), expected, afresh
         self._lock: BaseFileLock | None = None
         self._token = secrets.token_hex(8)
         self._run_file = b""
@@ -53,12 +55,8 @@ class Writer:
 
     def write(self, snapshot: Snapshot, history: History, record: Record | None = None) -> None:
         """Add the snapshot's round. `history` comes before `record`, the round's own line if it is new."""
+        self.charge(snapshot)  # privacy is charged before the model exists
         with self._reporting():
-            if self._lock is None:
-                self._claim(snapshot)
-            else:
-                self._check_still_ours()
-            self._write_run_file(snapshot)  # privacy is charged before the model exists
             partial = partial_beside(self.folder / RUN)
             try:
                 partial.mkdir()
@@ -72,6 +70,30 @@ class Writer:
             finally:
                 shutil.rmtree(partial, ignore_errors=True)
             self._prune(snapshot, record)
+
+    def charge(self, snapshot: Snapshot) -> None:
+        """Save the ledger alone."""
+        with self._reporting():
+            if self._lock is None:
+                self._claim(snapshot)
+            else:
+                self._check_still_ours()
+            self._write_run_file(snapshot)
+
+    def rewrite(self, snapshot: Snapshot, history: History) -> None:
+        """Put this in the place of its round. The old files wait aside until the new ones are whole."""
+        ours, before = self._tidy, set(self.folder.glob(_REPLACED))  # what another process wrote is kept
+        self.write(snapshot, history)
+        with self._reporting():
+            for aside in set(self.folder.glob(_REPLACED)) - before if ours else ():
+                shutil.rmtree(aside)
+
+    def note(self, record: Record) -> None:
+        """Add the record of a round that has no checkpoint. Before the first write, that will bring it."""
+        if self._tidy:
+            with self._reporting():
+                self._check_still_ours()
+                self._append(record)
 
     def holds(self, round: int) -> bool:
         """Whether this writer has the folder, and a whole copy of that round as its newest."""
@@ -97,10 +119,14 @@ class Writer:
         if self._expected not in (None, head):
             raise CheckpointError(f"Another server has written to {self.folder} since this one was loaded.")
         if head.run != snapshot.run and (head.newest is not None or head.ledger):
-            raise CheckpointError(
-                f"{self.folder} already holds a run. Resume it with Server.load, or choose another folder."
-            )
-        if any(count > snapshot.ledger.get(kind, 0) for kind, count in head.ledger.items()):
+            if not self._afresh:
+                raise CheckpointError(
+                    f"{self.folder} already holds a run. Resume it with Server.load, or choose another folder."
+                )
+            rounds = [round_folder(self.folder, round) for round in rounds_in(self.folder)]
+            others = [path for name in (_REPLACED, HISTORY, RUN) for path in self.folder.glob(name)]
+            move_aside(self.folder, "previous", rounds + others)  # the user's own files stay
+        elif any(count > snapshot.ledger.get(kind, 0) for kind, count in head.ledger.items()):
             raise CheckpointError(f"The run in {self.folder} has spent more privacy than this server knows of.")
         for leftover in self.folder.glob(PARTIAL):
             shutil.rmtree(leftover) if leftover.is_dir() else leftover.unlink()
@@ -131,8 +157,7 @@ class Writer:
     def _set_aside_from(self, first: int) -> None:
         """Rounds that the run is about to redo are moved, with their history, never deleted."""
         if later := [round for round in rounds_in(self.folder) if round >= first]:
-            aside = self.folder / f"replaced-{now().replace(':', '')[:17]}-{secrets.token_hex(2)}"
-            aside.mkdir()
+            aside = move_aside(self.folder, "replaced", ())
             with suppress(FileNotFoundError):
                 shutil.copyfile(self.folder / HISTORY, aside / HISTORY)
             for round in reversed(later):

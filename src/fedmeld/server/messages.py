@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from fedmeld.checkpoints.history import Record
-from fedmeld.checkpoints.snapshot import now
-from fedmeld.models.containers import Model
+from fedmeld.checkpoints.snapshot import Snapshot, now
+from fedmeld.models.containers import Model, rebuild
 from fedmeld.strategy import Strategy
 
 
@@ -63,6 +63,19 @@ class Report:
             record |= {"accepted": self.accepted, "rejected": self.rejected, "f": self.f}
             record |= {"influence": self.influence, "norms": self.norms, "seconds": self.timings["merge"]}
         return record
+
+
+@dataclass(frozen=True, eq=False)
+class Proposal:
+    """A round that has been computed, and waits for `Server.commit`."""
+
+    report: Report
+    snapshot: Snapshot
+
+    @property
+    def model(self) -> Model:
+        """A copy of the new model."""
+        return rebuild(self.snapshot.form, self.snapshot.layout.copy(self.snapshot.tensors))
 
 
 def summary(record: Record) -> str:

@@ -7,8 +7,10 @@ from dataclasses import replace
 import numpy as np
 
 from fedmeld.checkpoints.snapshot import Settings, Snapshot
-from fedmeld.errors import InvalidValueError, ModelError, RoundError, StrategyError
-from fedmeld.models.containers import Model, flatten, form_of
+from fedmeld.errors import CheckpointError, InvalidValueError, ModelError, RoundError, StrategyError, listing
+from fedmeld.models.containers import Flat, Model, flatten, form_of
+from fedmeld.models.layout import Layout
+from fedmeld.models.tensors import Array, Tensor, is_floating, read_whole
 from fedmeld.rounds.screening import check_finite, check_private_layout, checked_seed
 from fedmeld.steps.base import State
 from fedmeld.strategy import Strategy
@@ -20,16 +22,72 @@ def first_snapshot(model: Model, strategy: Strategy, buffers: Iterable[str | int
         layout = strategy.layout(flat, buffers)
     except ModelError as error:
         raise ModelError(f"The initial model: {error}.") from error.__cause__
-    tensors, trained = layout.copy(flat.tensors), layout.trained
+    tensors = layout.copy(flat.tensors)
     check_finite(layout, tensors, "The initial model")
     check_private_layout(strategy, layout)
-    master = None
-    if any(dtype.itemsize == 2 for dtype, _ in trained.runs):  # small steps would round away in 16 bits
-        master = np.concatenate([run.astype(trained.precision) for run in trained.pack(tensors)])
     return Snapshot(
         secrets.token_hex(8), 0, strategy, _checked(settings, strategy), layout, form_of(flat.container),
-        tensors, master, [{} for _ in strategy.steps], {},
+        tensors, _master(layout, tensors), [{} for _ in strategy.steps], {},
     )  # fmt: skip
+
+
+def _master(layout: Layout, tensors: Sequence[Array]) -> Array | None:
+    trained = layout.trained
+    if any(dtype.itemsize == 2 for dtype, _ in trained.runs):  # small steps would round away in 16 bits
+        return np.concatenate([run.astype(trained.precision) for run in trained.pack(tensors)])
+    return None
+
+
+def with_model(snapshot: Snapshot, model: Model) -> Snapshot:
+    """The snapshot with a copy of another model, in the dtypes of its own."""
+    layout = snapshot.layout
+    try:
+        tensors = whole_counters(layout, layout.arrange(flatten(model)))
+        layout.check_dtypes(tensors)
+    except ModelError as error:
+        raise ModelError(f"The new global model: {error}.") from None
+    copies = layout.copy(tensors)
+    check_finite(layout, copies, "The new global model")
+    return replace(snapshot, tensors=copies, master=_master(layout, copies))
+
+
+def whole_counters(layout: Layout, tensors: Sequence[Tensor]) -> list[Tensor]:
+    """Arithmetic on a whole model leaves its integer tensors as floats. These are rounded back."""
+    restored = list(tensors)
+    for index, (tensor, dtype) in enumerate(zip(tensors, layout.dtypes, strict=True)):
+        if is_floating(tensor.dtype) and not is_floating(dtype):
+            rounded = np.asarray(np.rint(read_whole(tensor)))
+            with np.errstate(invalid="ignore"):
+                cast = rounded.astype(dtype)
+            restored[index] = cast if np.array_equal(cast, rounded) else tensor
+    return restored
+
+
+def continued(saved: Snapshot, wanted: Snapshot, folder: object) -> Snapshot:
+    """The saved round with today's `keep` and `min_updates`. Everything else must be as it was."""
+    if difference := _difference(saved, wanted):
+        raise CheckpointError(f"Cannot resume the run in {folder}: {difference}.")
+    return replace(saved, settings=wanted.settings)
+
+
+def _difference(saved: Snapshot, wanted: Snapshot) -> str | None:
+    old, new = saved.layout, wanted.layout
+    if saved.strategy != wanted.strategy:
+        return f"its strategy is {str(saved.strategy)!r}, not {str(wanted.strategy)!r}"
+    try:
+        old.arrange(Flat(new.names, list(wanted.tensors), None))
+    except ModelError as error:
+        return f"the model given differs from the saved one: {error}"
+    dtypes = dict(zip(new.names, new.dtypes, strict=True))
+    for name, dtype in zip(old.names, old.dtypes, strict=True):
+        if dtypes[name] != dtype:
+            return f"its tensor {name!r} is {dtype}, not {dtypes[name]}"
+    if odd := {old.names[k] for k in old.buffers.indices} ^ {new.names[k] for k in new.buffers.indices}:
+        return f"{listing(sorted(odd))} is a buffer in one model and trained in the other"
+    for name in ("seed", "population"):
+        if (was := getattr(saved.settings, name)) != (given := getattr(wanted.settings, name)):
+            return f"its {name} is {was}, not {given}"
+    return None
 
 
 def _checked(settings: Settings, strategy: Strategy) -> Settings:
