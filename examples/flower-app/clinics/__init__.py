@@ -1,0 +1,1 @@
+"""A Flower app in which each site has its own CSV file."""

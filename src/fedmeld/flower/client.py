@@ -1,0 +1,143 @@
+"""What a ClientApp needs for strategies that change how clients train, in either of Flower's interfaces."""
+
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote
+
+import numpy as np
+from flwr.app import ConfigRecord, Context, Message, MetricRecord, RecordDict
+
+from fedmeld.errors import InvalidValueError, MismatchError
+from fedmeld.flower import protocol
+from fedmeld.flower.blobs import decode, encode, from_record, to_record
+from fedmeld.models.containers import Model, flatten, form_of, positions, rebuild
+from fedmeld.models.layout import Layout
+from fedmeld.models.tensors import Array, is_torch, read_whole
+from fedmeld.server.messages import Update, numeric
+from fedmeld.steps.clients import FedProx
+from fedmeld.training.client import Client, Reply, Told
+
+_STATE = "fedmeld.state"
+
+
+class Site:
+    """One client's handling of one message: `Site(context, message)`, or `Site(context, parameters, config)`.
+
+    Controls and personal layers are kept in `context.state`.
+
+    Args:
+        name: What the server calls this client. By default `name` in the node's config.
+        folder: Also keep the state in a file here, so that it survives the run.
+        weighted_by_key: As given to the strategy, in the Message interface.
+    """
+
+    def __init__(
+        self,
+        context: Context,
+        received: Message | Sequence[Array],
+        config: Mapping[str, Any] | None = None,
+        *,
+        name: str | None = None,
+        folder: str | os.PathLike[str] | None = None,
+        weighted_by_key: str = "num-examples",
+    ) -> None:
+        label = context.node_config.get(protocol.PLAIN_NAME) if name is None else name
+        self.name = None if label is None else str(label)
+        self._context, self._weight_key = context, weighted_by_key
+        self._message = received if isinstance(received, Message) else None
+        self.model: Model
+        """The global model, as read-only arrays by name or in a list."""
+        if isinstance(received, Message):
+            self._arrays_key, self.model, self.config = _opened(received.content)
+        elif config is None:
+            raise InvalidValueError("Site takes a Message, or the parameters and config of a NumPyClient.")
+        else:
+            self.model, self.config = list(received), dict(config)
+        mu = self.config.get(protocol.MESSAGE_MU, self.config.get(protocol.CLASSIC_MU))
+        self._told: Told = self.config.get(protocol.INSTRUCTIONS) or (FedProx(mu=mu) if mu else None)
+        stem = quote(self.name or str(context.node_id), safe="")
+        self._file = None if folder is None else Path(folder, f"{stem}.safetensors")
+        self._client = self._recalled()
+
+    def fit(self, model: Model, batches: Iterable[Any], **training: Any) -> Update:
+        """`Client.fit` from the global model. Give a torch module to load it into, or `site.model` and `gradient=`."""
+        update = self._client.fit(self.load(model), batches, self._told, **training)
+        self._remember()
+        return update
+
+    @contextmanager
+    def correcting(self, module: Any, optimizer: Any, *, weight: float) -> Iterator[Reply]:
+        """`Client.correcting`, for your own training loop. Loads the global model into the module."""
+        with self._client.correcting(self.load(module), optimizer, self._told, weight=weight) as reply:
+            yield reply
+        self._remember()
+
+    def personalise(self, model: Model, batches: Iterable[Any] = (), **training: Any) -> Model:
+        """`Client.personalise`: the model to evaluate here. It is the global one unless the strategy personalises."""
+        return self._client.personalise(self.load(model), batches, self._told, **training)
+
+    def load(self, model: Model) -> Model:
+        """Put the global model into a torch module. Anything else is taken to hold it already."""
+        if is_torch(model, "Module"):
+            own, given = flatten(model), flatten(self.model)
+            if given.names == positions(len(own.names)):
+                given = given._replace(names=own.names)
+            try:
+                tensors = Layout.of(own).arrange(given)
+            except MismatchError as error:
+                raise MismatchError(f"The server's model does not fit this client's: {error}.") from None
+            copies = [np.array(read_whole(tensor)) for tensor in tensors]
+            model.load_state_dict(rebuild(form_of(own.container), copies, "cpu"))
+        return model
+
+    def reply(self, update: Update, **metrics: float) -> Any:
+        """What to return from training: a `Message`, or a NumPyClient's `(parameters, num_examples, metrics)`."""
+        flat, numbers = flatten(update.model), numeric({**(update.metrics or {}), **metrics})
+        tensors = list(map(read_whole, flat.tensors))
+        notes: dict[str, Any] = {protocol.STEPS: float(update.steps or 0), protocol.LR: float(update.lr or 0)}
+        notes |= {protocol.LOST_STATE: bool(update.lost_state)} | ({protocol.NAME: self.name} if self.name else {})
+        if self._message is None:
+            return tensors, round(update.weight), numbers | notes
+        names = flat.names
+        if self._told is None or isinstance(self._told, FedProx):  # then the client did not know the server's names
+            names = names if set(names) == set(self.model) else tuple(self.model)
+        content = RecordDict({
+            self._arrays_key: to_record(encode(dict(zip(names, tensors, strict=True)))),
+            "metrics": MetricRecord({**numbers, self._weight_key: float(update.weight)}),
+            protocol.NOTES: ConfigRecord(notes),
+        })  # fmt: skip
+        return Message(content, reply_to=self._message)
+
+    def evaluation(self, loss: float, weight: int, **metrics: float) -> Any:
+        """What to return from evaluation: a `Message`, or a NumPyClient's `(loss, num_examples, metrics)`."""
+        if self._message is None:
+            return float(loss), int(weight), numeric(metrics)
+        record = MetricRecord({**numeric(metrics), "loss": float(loss), self._weight_key: int(weight)})
+        return Message(RecordDict({"metrics": record}), reply_to=self._message)
+
+    def _recalled(self) -> Client:
+        if record := self._context.state.array_records.get(_STATE):
+            return Client(self.name, decode(from_record(record)).container)
+        return Client(self.name, Client.load(self._file).state if self._file and self._file.exists() else None)
+
+    def _remember(self) -> None:
+        if self._client.state:
+            if self._file:
+                self._file.parent.mkdir(parents=True, exist_ok=True)
+                self._client.save(self._file)
+            self._context.state[_STATE] = to_record(encode(self._client.state))
+
+
+def _opened(content: RecordDict) -> tuple[str, Model, dict[str, Any]]:
+    """The key of the model, the model, and the config with our instructions in it."""
+    records = dict(content.array_records)
+    config: dict[str, Any] = {key: value for record in content.config_records.values() for key, value in record.items()}
+    if told := records.pop(protocol.INSTRUCTIONS, None):
+        config[protocol.INSTRUCTIONS] = read_whole(decode(from_record(told)).tensors[0]).tobytes()
+    if "arrays" not in records and len(records) != 1:
+        raise InvalidValueError(f"The message has {len(records)} ArrayRecords, and none is called 'arrays'.")
+    key = "arrays" if "arrays" in records else next(iter(records))
+    return key, decode(from_record(records[key])).container, config

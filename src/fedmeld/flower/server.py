@@ -1,0 +1,227 @@
+"""Strategies for Flower's classic interface, `flwr.server.strategy`."""
+
+import json
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any, TypeVar
+
+from flwr.common import EvaluateIns, EvaluateRes, FitIns, FitRes, Parameters, Scalar
+from flwr.server import ClientManager, strategy
+from flwr.server.client_proxy import ClientProxy
+
+from fedmeld.errors import InvalidValueError
+from fedmeld.flower import presets, protocol, saving
+from fedmeld.flower.adapter import Adapter
+from fedmeld.flower.blobs import NUMPY, Blobs
+from fedmeld.flower.log import hide_counts
+from fedmeld.flower.replies import Reply, failure, mean_metrics
+from fedmeld.server.messages import numeric
+from fedmeld.steps import distance
+from fedmeld.steps.base import Step
+
+Ins = TypeVar("Ins", FitIns, EvaluateIns)
+Metrics = dict[str, Scalar]
+Failures = list[tuple[ClientProxy, Any] | BaseException]
+Method = Callable[..., Any]
+
+_A_DAY = 86400  # as long as Flower's own strategies wait for clients
+
+
+class MeldStrategy(Adapter, strategy.FedAvg):
+    __doc__ = Adapter.__doc__
+    _usual_tau = 1e-9
+
+    def __init__(self, *arguments: Any, **keywords: Any) -> None:
+        super().__init__(*arguments, **keywords)
+        self._wrap("initialize_parameters", "configure_fit", "aggregate_fit")
+        self._wrap("evaluate", "configure_evaluate", "aggregate_evaluate")
+
+    def configure_fit(
+        self, server_round: int, parameters: Parameters, client_manager: ClientManager
+    ) -> list[tuple[ClientProxy, FitIns]]:
+        size, least = self.num_fit_clients(client_manager.num_available())
+        client_manager.wait_for(max(size, least), _A_DAY)
+        proxies = dict(client_manager.all())
+        size, _ = self.num_fit_clients(len(proxies))
+        if not size:
+            return []
+        # Flower drops a round that asks nobody, but a private one must be released. This reply will be ignored.
+        nodes = self._run.select(list(proxies), size) or sorted(proxies)[:1]
+        config = dict(self.on_fit_config_fn(server_round)) if self.on_fit_config_fn else {}
+        if (mu := self._proximal_mu()) is not None:
+            config[protocol.CLASSIC_MU] = mu
+        return [(proxies[node], FitIns(parameters, dict(config))) for node in nodes]
+
+    def aggregate_fit(
+        self, server_round: int, results: list[tuple[ClientProxy, FitRes]], failures: Failures
+    ) -> tuple[Parameters | None, Metrics]:
+        secure = len(results) > 1 and all(result.parameters is results[0][1].parameters for _, result in results)
+        if secure:
+            self._run.check_secure_aggregation()
+        merged = self._run.merge(server_round, _replies(results, failures), self.accept_failures, secure)
+        if merged is None:
+            return None, {}
+        metrics = self._metrics(merged.accepted, self.fit_metrics_aggregation_fn) | merged.figures
+        if merged.rejected:
+            metrics["rejections"] = json.dumps(merged.rejected)
+        return self._from_blobs(merged.model), metrics
+
+    def aggregate_evaluate(
+        self, server_round: int, results: list[tuple[ClientProxy, EvaluateRes]], failures: Failures
+    ) -> tuple[float | None, Metrics]:
+        usable = self._usable(_replies(results, failures))
+        losses = mean_metrics([replace(reply, metrics={"loss": reply.loss}) for reply in usable])
+        return losses.get("loss"), self._metrics(usable, self.evaluate_metrics_aggregation_fn)
+
+    def _around_initialize_parameters(self, method: Method, client_manager: ClientManager) -> Parameters | None:
+        initial: Parameters | None = self._see(0, method(client_manager))
+        return initial
+
+    def _around_configure_fit(
+        self, method: Method, server_round: int, parameters: Parameters, client_manager: ClientManager
+    ) -> list[tuple[ClientProxy, FitIns]]:
+        model = self._begin(server_round, parameters)
+        if self._run.replays(server_round):
+            return []
+        pairs = list(method(server_round, model, client_manager))
+        self._sending(
+            [proxy.cid for proxy, _ in pairs], [ins.parameters for _, ins in pairs], lambda: client_manager.all()
+        )
+        hide_counts(self._run.secret)
+        return self._instructed(pairs, training=True)
+
+    def _around_aggregate_fit(
+        self, method: Method, server_round: int, results: list[tuple[ClientProxy, FitRes]], failures: Failures
+    ) -> tuple[Parameters | None, Metrics]:
+        hide_counts(False)
+        if not self._before_aggregating(server_round, self.initial_parameters):
+            return None, {}
+        parameters, metrics = method(server_round, results, failures)
+        return self._finish(parameters), metrics
+
+    def _around_configure_evaluate(
+        self, method: Method, server_round: int, parameters: Parameters, client_manager: ClientManager
+    ) -> list[tuple[ClientProxy, EvaluateIns]]:
+        model = self._see(server_round, parameters)
+        pairs = list(method(server_round, model, client_manager)) if self._evaluates(server_round) else []
+        return self._instructed(pairs, training=False)
+
+    def _around_aggregate_evaluate(
+        self, method: Method, server_round: int, results: list[tuple[ClientProxy, EvaluateRes]], failures: Failures
+    ) -> tuple[float | None, Metrics]:
+        loss, metrics = method(server_round, results, failures)
+        if loss is not None:
+            self._evaluated(server_round, loss, metrics, sum(not reply.fault for reply in _replies(results, [])))
+        return loss, metrics
+
+    def _around_evaluate(self, method: Method, server_round: int, parameters: Parameters) -> Any:
+        model = self._see(server_round, parameters)
+        result = None if self._run.replays(server_round + 1) else method(server_round, model)
+        if result is not None:
+            self._run.evaluated("server", numeric({**result[1], "loss": result[0]}))
+        return result
+
+    def _instructed(self, pairs: list[tuple[ClientProxy, Ins]], training: bool) -> list[tuple[ClientProxy, Ins]]:
+        told = self._run.instructions([proxy.cid for proxy, _ in pairs], training)
+        return (
+            pairs
+            if told is None
+            else [
+                (proxy, replace(ins, config={**ins.config, protocol.INSTRUCTIONS: one}))
+                for (proxy, ins), one in zip(pairs, told, strict=True)
+            ]
+        )
+
+    def _fraction(self) -> float:
+        return self.fraction_fit
+
+    def _to_blobs(self, model: Parameters | None) -> Blobs:
+        return list(model.tensors) if model else []
+
+    def _from_blobs(self, blobs: Blobs) -> Parameters:
+        return Parameters(list(blobs.values() if isinstance(blobs, dict) else blobs), NUMPY)
+
+
+def _node(proxy: object) -> str | None:
+    cid = getattr(proxy, "cid", None)
+    return str(cid) if isinstance(cid, str | int) else None
+
+
+def _replies(results: list[tuple[ClientProxy, Any]], failures: Failures) -> list[Reply]:
+    failed = [
+        failure(_node(item[0]), item[1].status.message) if isinstance(item, tuple) else failure(None, item)
+        for item in failures
+    ]
+    return [_reply(_node(proxy), result) for proxy, result in results] + failed
+
+
+def _reply(node: str | None, result: FitRes | EvaluateRes) -> Reply:
+    reply = Reply(node, notes=result.metrics if isinstance(result.metrics, Mapping) else {})
+    try:
+        reply.measure(result.num_examples, result.metrics)
+        reply.metrics = {name: value for name, value in reply.metrics.items() if name not in protocol.OURS}
+        reply.original = result.num_examples, reply.metrics
+        if not isinstance(result, EvaluateRes):
+            reply.model = result.parameters.tensors
+        elif finite := numeric({"loss": result.loss}):
+            reply.loss = finite["loss"]
+        else:
+            raise InvalidValueError(f"its loss is {result.loss!r:.40}")
+    except InvalidValueError as error:
+        reply.fault = str(error)
+    return reply
+
+
+class MultiKrum(presets.Preset, MeldStrategy):
+    """The plain mean of the `num_clients_to_keep` best updates by Krum's score: by default, all but the malicious."""
+
+    def __init__(self, *, num_malicious_clients: int = 0, num_clients_to_keep: int = 0, **more: Any) -> None:
+        self.num_malicious_clients, self.num_clients_to_keep = num_malicious_clients, num_clients_to_keep
+        super().__init__(**more)
+
+    def _steps(self) -> Step:
+        return distance.MultiKrum(f=self.num_malicious_clients, m=self.num_clients_to_keep or None)
+
+
+class Krum(MultiKrum):
+    """The best update by Krum's score, or `MultiKrum` if `num_clients_to_keep` is given."""
+
+    def _steps(self) -> Step:
+        return super()._steps() if self.num_clients_to_keep else distance.Krum(f=self.num_malicious_clients)
+
+
+class Bulyan(presets.Preset, MeldStrategy):
+    """Repeated Krum, then in each coordinate the mean of the values nearest the median."""
+
+    def __init__(
+        self, *, num_malicious_clients: int = 0, first_aggregation_rule: Any = None, to_keep: int = 0, **more: Any
+    ) -> None:
+        presets.check_selects_by_krum(first_aggregation_rule, to_keep)
+        self.num_malicious_clients = num_malicious_clients
+        super().__init__(**more)
+
+    def _steps(self) -> Step:
+        return distance.Bulyan(f=self.num_malicious_clients)
+
+
+# fmt: off
+class FedAvg(presets.Preset, MeldStrategy):
+    """The mean, weighted by examples."""
+
+
+class FedAvgM(presets.FedAvgM, FedAvg): ...
+class FedAdam(presets.FedAdam, FedAvg): ...
+class FedYogi(presets.FedYogi, FedAvg): ...
+class FedAdagrad(presets.FedAdagrad, FedAvg): ...
+class FedProx(presets.FedProx, FedAvg): ...
+class FedMedian(presets.FedMedian, FedAvg): ...
+class FedTrimmedAvg(presets.FedTrimmedAvg, FedAvg): ...
+class FedAvgWithModelSaving(saving.FedAvgWithModelSaving, FedAvg): ...
+class AdvancedCheckpointing(saving.AdvancedCheckpointing, FedAvgWithModelSaving): ...
+class WeightedFedAvg(saving.WeightedFedAvg, FedAvgWithModelSaving): ...
+class SelectiveFedAvg(saving.SelectiveFedAvg, FedAvgWithModelSaving): ...
+class DPFedAvg(saving.DPFedAvg, FedAvgWithModelSaving): ...
+class RobustFedAvg(saving.RobustFedAvg, FedAvgWithModelSaving): ...
+class AdaptiveFedAvg(saving.AdaptiveFedAvg, FedAvgWithModelSaving): ...
+class PersonalizedFedAvg(saving.PersonalizedFedAvg, FedAvgWithModelSaving): ...
+# fmt: on
