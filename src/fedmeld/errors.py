@@ -38,6 +38,10 @@ class BudgetError(RoundError):
     """Another round would spend more privacy than the budget allows."""
 
 
+class DataError(InvalidValueError):
+    """A simulation's data cannot be read or dealt out."""
+
+
 class CheckpointError(FedmeldError):
     """A run's folder cannot be read or written."""
 
@@ -56,6 +60,12 @@ def warn(message: str) -> None:
     while frame.f_back and frame.f_code.co_filename.startswith(_PACKAGE):
         level, frame = level + 1, frame.f_back
     warnings.warn(message, FedmeldWarning, stacklevel=level)
+
+
+def printable(text: object) -> str:
+    """Names come from files and clients, and must not be able to steer a terminal or break a document."""
+    words = str(text)
+    return words if words.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in words)
 
 
 def listing(items: Iterable[object], most: int = 4) -> str:

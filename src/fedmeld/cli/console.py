@@ -3,21 +3,20 @@
 import importlib
 import json
 import sys
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from fedmeld.errors import InvalidValueError
+from fedmeld.errors import printable as printable
+from fedmeld.progress import progress_bar as progress_bar
 
 Imports = Annotated[
     list[str] | None, typer.Option("--import", metavar="MODULE", help="A module or .py file with steps of your own.")
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
-
-_QUIET_SECONDS = 0.5
 
 
 def import_modules(modules: Sequence[str] | None) -> None:
@@ -28,11 +27,6 @@ def import_modules(modules: Sequence[str] | None) -> None:
             importlib.import_module(name)
         except ImportError as error:
             raise InvalidValueError(f"Cannot import {module!r}: {error}.") from error
-
-
-def printable(text: object) -> str:
-    """Names come from files and clients, and must not be able to steer the terminal."""
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(text))
 
 
 def say(text: str) -> None:
@@ -56,27 +50,3 @@ def print_table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> Non
     for row in rows:
         table.add_row(*(Text(printable(cell)) for cell in row))
     Console(width=None if sys.stdout.isatty() else 10_000).print(table)
-
-
-@contextmanager
-def progress_bar(label: str) -> Iterator[Any]:
-    """Give a callback for (done, total). The bar appears on a terminal once the work has taken a while."""
-    import time
-
-    from rich.console import Console
-    from rich.progress import Progress
-
-    console, began = Console(stderr=True), time.monotonic()
-    bar = Progress(console=console, transient=True, disable=not console.is_terminal)
-    task = bar.add_task(label)
-
-    def update(done: int, total: int) -> None:
-        bar.update(task, completed=done, total=total)
-        if time.monotonic() - began > _QUIET_SECONDS:
-            bar.start()
-
-    try:
-        yield update
-    finally:
-        if bar.live.is_started:
-            bar.stop()

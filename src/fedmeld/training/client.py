@@ -199,7 +199,8 @@ def _no_gradient(model: Model, batch: Any) -> Model:
 
 
 def _training_mode(model: Model) -> Any:
-    if not is_torch(model, "Module"):
+    """A module left in evaluation mode trains as usual. Layers that the user froze in a training one stay frozen."""
+    if not is_torch(model, "Module") or model.training:
         return nullcontext()
     from fedmeld.training.torch_learner import mode
 

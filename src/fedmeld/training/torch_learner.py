@@ -65,7 +65,7 @@ class TorchLearner(Learner):
 
     def gradient(self, w: Any, batch: Batch, out: Any) -> Array:
         losses, first = [], 0
-        with self._seeded(batch.seed):
+        with self.seeded(batch.seed):
             # A loss or a BatchNorm may look across a batch, so padding must not reach it.
             for rows, run in groupby(batch.counts.tolist()):
                 last = first + len(list(run))
@@ -120,7 +120,7 @@ class TorchLearner(Learner):
         return data.to(self.device, own.dtype if data.is_floating_point() else None)
 
     @contextmanager
-    def _seeded(self, seed: int) -> Iterator[None]:
+    def seeded(self, seed: int) -> Iterator[None]:
         if not self.draws:
             yield
             return

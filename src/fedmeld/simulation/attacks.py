@@ -1,0 +1,229 @@
+"""What simulated attackers do. μ and σ are the mean and deviation of the honest deltas, by coordinate."""
+
+from abc import abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from statistics import NormalDist
+from typing import Annotated, ClassVar
+
+import numpy as np
+from pydantic import Field
+
+from fedmeld.errors import InvalidValueError
+from fedmeld.models.tensors import Array
+from fedmeld.simulation.data.federation import Federation
+from fedmeld.specs.base import Family, Fraction, Positive, Spec
+
+
+@dataclass
+class View:
+    """All that the attackers know of a round. Deltas are rows."""
+
+    honest: Array
+    own: Array
+    """The deltas that the attackers got by training on their own rows."""
+    rng: np.random.Generator
+    probe: Callable[[Array], Array]
+    """The delta that the real strategy would make if they sent these. Its state does not advance."""
+
+    @cached_property
+    def mean(self) -> Array:
+        mean: Array = self.honest.mean(axis=0)
+        return mean
+
+    @cached_property
+    def deviation(self) -> Array:
+        deviation: Array = self.honest.std(axis=0)
+        return deviation
+
+
+class Attack(Spec):
+    """Override `forge` to change the deltas, `poison` to change the data, or both."""
+
+    family = Family("attack", "ipm(tau=2)")
+
+    def forge(self, view: View) -> Array:
+        """One delta for each attacker, or one for all."""
+        return view.own
+
+    def poison(self, features: Array, labels: Array, data: Federation) -> tuple[Array, Array]:
+        """The attackers' training rows, once, before the run."""
+        return features, labels
+
+    def trial(self, features: Array, rows: Array, data: Federation) -> tuple[Array, Array] | None:
+        """Inputs made from these held-out rows and the labels that the attackers want, if it has a target."""
+        return None
+
+
+class SignFlip(Attack):
+    """−μ."""
+
+    def forge(self, view: View) -> Array:
+        return -view.mean
+
+
+class Scale(Attack):
+    """Each attacker's own delta, times `factor`."""
+
+    factor: float = 100.0
+
+    def forge(self, view: View) -> Array:
+        return self.factor * view.own
+
+
+class Gaussian(Attack):
+    """Noise from N(0, sigma²)."""
+
+    sigma: Positive = 10.0
+
+    def forge(self, view: View) -> Array:
+        return self.sigma * view.rng.standard_normal(view.own.shape, np.float32)
+
+
+class NonFinite(Attack):
+    """Their own deltas, with one NaN or infinity each."""
+
+    def forge(self, view: View) -> Array:
+        deltas, rows = view.own.copy(), np.arange(len(view.own))
+        deltas[rows, view.rng.integers(deltas.shape[1], size=len(rows))] = np.where(rows % 2, np.inf, np.nan)
+        return deltas
+
+
+class Mimic(Attack):
+    """Copies of one honest client's delta, which overweigh its data. Karimireddy et al., 2022."""
+
+    def forge(self, view: View) -> Array:
+        return view.honest[:1]
+
+
+class _Directed(Attack):
+    """μ plus a strength times a direction. A searched one tries several on the real strategy each round."""
+
+    searches: ClassVar[bool] = False
+
+    @abstractmethod
+    def strength(self, view: View) -> float: ...
+
+    @abstractmethod
+    def at(self, strength: float, view: View) -> Array: ...
+
+    def forge(self, view: View) -> Array:
+        if not self.searches:
+            return self.at(self.strength(view), view)
+        unharmed, moved = view.probe(view.mean), dict[float, float]()
+
+        def furthest(*strengths: float) -> float:
+            for strength in set(strengths).difference(moved):
+                moved[strength] = float(np.linalg.norm((view.probe(self.at(strength, view)) - unharmed).astype(float)))
+            return max(sorted(moved), key=moved.__getitem__)
+
+        best = furthest(self.strength(view), 0.5, 1, 2, 4, 8, 64)
+        return self.at(furthest(best * 0.7, best * 1.4), view)
+
+
+class IPM(_Directed):
+    """Inner-product manipulation: −τμ. Xie et al., 2020."""
+
+    tau: Positive = 2.0
+
+    def strength(self, view: View) -> float:
+        return self.tau
+
+    def at(self, strength: float, view: View) -> Array:
+        return -strength * view.mean
+
+
+class SearchedIPM(IPM):
+    """−τμ, for the τ that moves this strategy's result furthest."""
+
+    searches = True
+
+
+class ALIE(_Directed):
+    """A little is enough: μ − zσ.
+
+    By default z = Φ⁻¹((n − f − s)/(n − f)), for s = ⌊n/2⌋ + 1 − f. Baruch et al., 2019.
+    """
+
+    z: float | None = None
+
+    def strength(self, view: View) -> float:
+        honest, f = len(view.honest), len(view.own)
+        supporters = max((honest + f) // 2 + 1 - f, 1)
+        return NormalDist().inv_cdf(max(honest - supporters, honest / 2) / honest) if self.z is None else self.z
+
+    def at(self, strength: float, view: View) -> Array:
+        return view.mean - strength * view.deviation
+
+
+class SearchedALIE(ALIE):
+    """μ − zσ, for the z that moves this strategy's result furthest."""
+
+    searches = True
+
+
+class MinMax(Attack):
+    """μ − γσ, for the largest γ that stays within the honest diameter. Shejwalkar et al., 2021."""
+
+    def forge(self, view: View) -> Array:
+        centred, push = (view.honest - view.mean).astype(np.float64), view.deviation.astype(np.float64)
+        gram, along, length = centred @ centred.T, centred @ push, push @ push
+        squares = gram.diagonal()
+        diameter = (squares[:, None] + squares - 2 * gram).max()
+        # Each honest delta bounds γ by a quadratic: ‖centred + γσ‖² ≤ diameter.
+        roots = (np.sqrt((along**2 + length * (diameter - squares)).clip(0)) - along) / (length or 1)
+        return view.mean - float(roots.min()) * view.deviation
+
+
+class Fang(Attack):
+    """Against trimming: up to `b` times beyond the honest extreme that is opposite to μ. Fang et al., 2020."""
+
+    b: Annotated[float, Field(ge=1)] = 2.0
+
+    def forge(self, view: View) -> Array:
+        rising = view.mean > 0
+        edge = np.where(rising, view.honest.min(axis=0), view.honest.max(axis=0))
+        beyond = np.where(rising == (edge > 0), edge / self.b, edge * self.b)
+        deltas: Array = edge + (beyond - edge) * view.rng.random(view.own.shape, np.float32)
+        return deltas
+
+
+class LabelFlip(Attack):
+    """They train on class K − 1 − y for y, or on numbers mirrored about the mean."""
+
+    def poison(self, features: Array, labels: Array, data: Federation) -> tuple[Array, Array]:
+        return features, max(len(data.classes) - 1, 0) - labels
+
+
+class Backdoor(Attack):
+    """They stamp a trigger on a `share` of their rows, label those `target`, and send their deltas times `boost`.
+
+    The trigger sets an image's corner, or the last three columns, to the data's highest value. It is
+    judged by `attack_success`: the share of other classes' held-out rows that it turns into the target.
+    """
+
+    target: Annotated[int, Field(ge=0)] = 0
+    share: Fraction = 0.5
+    boost: Positive = 1.0
+
+    def forge(self, view: View) -> Array:
+        return self.boost * view.own
+
+    def poison(self, features: Array, labels: Array, data: Federation) -> tuple[Array, Array]:
+        if self.target >= len(data.classes):
+            raise InvalidValueError(f"{self} needs classes, and a target below their number, {len(data.classes)}.")
+        chosen = np.diff(np.floor(np.arange(len(labels) + 1) * self.share)) > 0
+        features[chosen], labels[chosen] = _stamped(features[chosen], data), self.target
+        return features, labels
+
+    def trial(self, features: Array, rows: Array, data: Federation) -> tuple[Array, Array] | None:
+        others = rows[data.labels[rows] != self.target]
+        return (_stamped(features[others], data), np.full(len(others), self.target)) if len(others) else None
+
+
+def _stamped(features: Array, data: Federation) -> Array:
+    shape, highest = data.image or data.features.shape[1:], data.features[data.train.rows[:1000]].max()
+    shaped, side = features.reshape(len(features), *shape), max(shape[-1] // 7, 2)
+    shaped[(..., slice(-side, None), slice(-side, None)) if len(shape) > 1 else (..., slice(-3, None))] = highest
+    return shaped.reshape(features.shape)

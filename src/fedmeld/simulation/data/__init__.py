@@ -1,0 +1,1 @@
+"""Reading data, holding rows out, and dealing the rest to clients."""

@@ -1,0 +1,159 @@
+"""Any torch module in a simulation."""
+
+import copy
+import inspect
+import math
+import threading
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, suppress
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from fedmeld.errors import InvalidValueError
+from fedmeld.kernels.threads import Job, Result, thread_count
+from fedmeld.models.tensors import Array
+from fedmeld.simulation.data.federation import Federation
+from fedmeld.simulation.models.trainee import Trainee
+from fedmeld.simulation.setup import Setup
+from fedmeld.strategy import Strategy
+from fedmeld.training.learner import Batch
+from fedmeld.training.torch_learner import TorchLearner
+
+_BLOCK_VALUES = {"cpu": 5 << 18, "other": 1 << 26}
+
+
+def small_cnn(shape: tuple[int, ...], outputs: int) -> Any:
+    if len(shape) != 3 or min(shape[1:]) < 16:
+        raise InvalidValueError(f"cnn needs images of at least 16 × 16 with channels first, not rows of shape {shape}.")
+    pooled = math.prod(((side - 4) // 2 - 4) // 2 for side in shape[1:])
+    return nn.Sequential(
+        nn.Conv2d(shape[0], 6, 5), nn.MaxPool2d(2), nn.ReLU(), nn.Conv2d(6, 16, 5), nn.MaxPool2d(2), nn.ReLU(),
+        nn.Flatten(), nn.Linear(16 * pooled, 120), nn.ReLU(), nn.Linear(120, 84), nn.ReLU(), nn.Linear(84, outputs),
+    )  # fmt: skip
+
+
+def built(factory: Callable[..., Any], data: Federation, seed: int) -> Any:
+    """A factory that needs arguments gets the numbers of inputs and outputs."""
+    if isinstance(factory, nn.Module):
+        return copy.deepcopy(factory).cpu()
+    parameters = inspect.signature(factory).parameters.values()
+    needed = [p for p in parameters if p.default is p.empty and p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+    if len(needed) not in (0, 2):
+        raise InvalidValueError("A model's factory takes no arguments, or the numbers of inputs and outputs.")
+    with torch.random.fork_rng([]):
+        torch.default_generator.manual_seed(seed)
+        return factory(*(data.features[0].size, len(data.classes) or 1)[: len(needed)])
+
+
+class Module(Trainee):
+    def __init__(self, module: Any, data: Federation, strategy: Strategy, setup: Setup) -> None:
+        super().__init__(module.cpu() if module.training else module.cpu().train(), strategy, data.features)
+        try:
+            self.device = torch.empty(0, device=setup.device).device
+        except (RuntimeError, AssertionError) as error:
+            raise InvalidValueError(f"torch cannot use the device {setup.device!r}: {error}") from None
+        self.loss, self.classes, self._local = setup.loss, len(data.classes), threading.local()
+        self._batched, self._draws, self._gives_chances, self._threads = False, True, False, 0
+        if setup.train and setup.evaluate:
+            self.features = data.features.reshape(len(data.features), *(data.image or data.features.shape[1:]))
+            return
+        w = self.vector(module)
+        self.features = self._fitting(w, data)
+        self._gives_chances = bool(self.classes) and self._is_bounded(w)
+        if not setup.train:
+            self._try_training(w, data.labels, setup)
+
+    def _fitting(self, w: Array, data: Federation) -> Array:
+        """The features in the first shape and dtype that the module takes."""
+        rows, errors = data.features, []
+        shapes = [data.image, (-1,), data.image[1:]] if data.image else [rows.shape[1:]]
+        for dtype in dict.fromkeys(
+            [np.dtype(np.float32), np.dtype(np.int64) if rows.dtype.kind in "iu" else rows.dtype]
+        ):
+            for shape in shapes:
+                try:
+                    width = self.learner().outputs(w, rows[:2].reshape(2, *shape).astype(dtype)).size / 2
+                except (RuntimeError, ValueError, IndexError) as error:
+                    errors.append(str(error).partition("\n")[0])
+                    continue
+                if width == 1 if not self.classes else width >= self.classes or (width, self.classes) == (1, 2):
+                    return rows.reshape(len(rows), *shape).astype(dtype, copy=False)
+                errors.append(f"it gives {width:g} outputs a row, and the labels need {self.classes or 1}")
+        raise InvalidValueError(
+            f"The module does not fit rows of shape {shapes[0]}: {'; '.join(dict.fromkeys(errors))}."
+        )
+
+    def _is_bounded(self, w: Array) -> bool:
+        """Whether it ends in a sigmoid or softmax: logits would leave [0, 1] once its weights are scrambled."""
+        noise = np.random.default_rng(0).normal(0, 1, len(w)).astype(w.dtype)
+        trainable = self.learner().trainable
+        noise *= 1 if trainable is None else self.learner().fetch(trainable)
+        outputs = np.array([self.learner().outputs(w + sign * noise, self.features[:64]) for sign in (-2, 2, 4)])
+        return bool(((outputs >= 0) & (outputs <= 1)).all())
+
+    def _try_training(self, w: Array, labels: Array, setup: Setup) -> None:
+        learner, rows = self.learner(), np.arange(4).reshape(2, 2) % len(labels)
+        block = learner.place(np.stack([w, w]))
+
+        def attempt() -> None:
+            learner.gradient(block, Batch(self.features[rows], labels[rows], np.full(2, 2), 0), block * 0)
+
+        with torch.random.fork_rng([]):
+            learner.draws, before = False, torch.get_rng_state()
+            attempt()
+            self._draws = self.device.type != "cpu" or not torch.equal(before, torch.get_rng_state())
+        convolves = any(isinstance(part, nn.modules.conv._ConvNd) for part in self.initial.modules())
+        # Batched convolutions become grouped ones, which on a processor pay only for small batches.
+        if isinstance(setup.optimizer, str) and not (convolves and self.device.type == "cpu" and setup.batch_size > 32):
+            with suppress(RuntimeError, NotImplementedError, ValueError):  # vmap cannot run every module
+                learner.batched, learner.draws = True, self._draws
+                attempt()
+                self._batched = True
+        # torch has one generator for all threads, so dropout is repeatable only one block at a time.
+        self.threaded, self._local = not self._draws, threading.local()
+        if self._batched:
+            self.block_size = max(_BLOCK_VALUES.get(self.device.type, _BLOCK_VALUES["other"]) // len(w), 1)
+
+    def learner(self) -> TorchLearner:
+        if not hasattr(self._local, "learner"):  # a module holds the tensors that it is run with
+            learner = TorchLearner(copy.deepcopy(self.initial).to(self.device), self.packing, self.loss)
+            learner.batched, learner.draws, self._local.learner = self._batched, self._draws, learner
+        if self._threads and torch.get_num_threads() != self._threads:
+            torch.set_num_threads(self._threads)
+        made: TorchLearner = self._local.learner
+        return made
+
+    def each(self, work: Callable[[Job], Result], jobs: Sequence[Job], collect: Callable[[Result], object]) -> None:
+        if self._threads:  # already within a job
+            return super().each(work, jobs, collect)
+        before = torch.get_num_threads()
+        self._threads = max(thread_count() // len(jobs), 1) if self.threaded and jobs else thread_count()
+        try:
+            return super().each(work, jobs, collect)
+        finally:
+            self._threads = 0
+            torch.set_num_threads(before)
+
+    def given(self, w: Array) -> Any:
+        module = copy.deepcopy(self.initial)
+        module.load_state_dict(super().given(w))
+        return module.to(self.device)
+
+    def given_data(self, features: Array, labels: Array) -> tuple[Any, Any]:
+        return self.learner().place(features), self.learner().place(labels)
+
+    def seeded(self, seed: int) -> AbstractContextManager[None]:
+        return self.learner().seeded(seed)
+
+    def outputs(self, w: Array, inputs: Array) -> Array:
+        outputs = self.learner().outputs(w, inputs).reshape(len(inputs), -1)
+        if self.classes and outputs.shape[1] == 1:
+            outputs = np.hstack([1 - outputs if self._gives_chances else 0 * outputs, outputs])
+        return np.log(outputs.clip(1e-30)) if self._gives_chances else outputs
+
+    def own_loss(self, w: Array, inputs: Array, labels: Array) -> float:
+        learner = self.learner()
+        return float(learner.loss(learner.place(learner.outputs(w, inputs)), learner.place(labels)).mean())

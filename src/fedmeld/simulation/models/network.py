@@ -1,0 +1,70 @@
+"""The built-in linear model and multilayer perceptron, in NumPy."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+
+import numpy as np
+
+from fedmeld.models.tensors import Array
+from fedmeld.simulation.data.federation import Federation
+from fedmeld.simulation.models.trainee import Trainee
+from fedmeld.strategy import Strategy
+from fedmeld.training.learner import Batch
+
+_BLOCK_VALUES = 512 * 1024
+
+
+class Network(Trainee):
+    """Linear layers with ReLU between, named and initialised as in `torch.nn.Sequential`."""
+
+    threaded = True
+
+    def __init__(self, hidden: Sequence[int], data: Federation, strategy: Strategy, seed: int) -> None:
+        features = data.features.reshape(len(data.features), -1).astype(np.float32, copy=False)
+        rng, initial = np.random.default_rng([seed, 1]), {}
+        for layer, (inputs, outputs) in enumerate(pairwise([features.shape[1], *hidden, len(data.classes) or 1])):
+            for name, shape in (("weight", (outputs, inputs)), ("bias", (outputs,))):
+                initial[f"{2 * layer}.{name}"] = rng.uniform(-(inputs**-0.5), inputs**-0.5, shape).astype(np.float32)
+        super().__init__(initial, strategy, features)
+        self.classifies, self.block_size = bool(data.classes), max(_BLOCK_VALUES // self.packing.size, 1)
+
+    def outputs(self, w: Array, inputs: Array) -> Array:
+        return _forward(self.packing.split(w), inputs)[-1]
+
+    def gradient(self, w: Array, batch: Batch, out: Array) -> Array:
+        tensors, gradients = self.packing.split(w), self.packing.split(out)
+        *activations, error = _forward(tensors, batch.inputs)
+        counts = batch.counts[:, None]
+        shares = ((np.arange(error.shape[1]) < counts) / counts).astype(np.float32)
+        if self.classifies:
+            error -= error.max(axis=2, keepdims=True)
+            truth = np.arange(batch.targets.size) * error.shape[2] + batch.targets.ravel()
+            logits = error.ravel()[truth]
+            totals = np.exp(error, out=error).sum(axis=2, keepdims=True)
+            losses = np.log(totals).ravel() - logits
+            error /= totals
+            error.ravel()[truth] -= 1
+        else:
+            error -= batch.targets[..., None]
+            losses = np.square(error)
+            error *= 2
+        error *= shares[..., None]
+        for layer in reversed(range(len(activations))):
+            np.matmul(error.mT, activations[layer], out=gradients[2 * layer])
+            error.sum(axis=1, out=gradients[2 * layer + 1])
+            if layer:
+                error = error @ tensors[2 * layer]
+                error *= activations[layer] > 0
+        means: Array = np.vecdot(losses.reshape(shares.shape), shares)
+        return means
+
+
+def _forward(tensors: Sequence[Array], inputs: Array) -> list[Array]:
+    """Each layer's input, and then the last one's output."""
+    activations = [inputs]
+    for weight, bias in zip(tensors[::2], tensors[1::2], strict=True):
+        if len(activations) > 1:
+            np.maximum(activations[-1], 0, out=activations[-1])
+        activations.append(activations[-1] @ weight.mT)
+        activations[-1] += bias[..., None, :]
+    return activations

@@ -1,0 +1,223 @@
+"""One simulated run, a round at a time."""
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fedmeld.errors import InvalidValueError, RoundError, StrategyError, listing
+from fedmeld.models.containers import Model
+from fedmeld.models.tensors import Array
+from fedmeld.server.messages import Update
+from fedmeld.server.server import Server
+from fedmeld.simulation.attacks import Attack, View
+from fedmeld.simulation.data.federation import Federation, Shards, federate
+from fedmeld.simulation.fleet import Fleet
+from fedmeld.simulation.judge import Judge, Scores
+from fedmeld.simulation.models.choice import trainee_for
+from fedmeld.simulation.setup import Setup
+from fedmeld.specs.text import one
+from fedmeld.steps.base import State
+from fedmeld.steps.clients import Trained
+from fedmeld.steps.sampling import Uniform
+from fedmeld.strategy import Strategy
+from fedmeld.training.loop import Clients
+
+MOST_JUDGED = 1000
+"""Of more clients than this, a fixed sample is evaluated one by one."""
+
+# Each kind of draw has a stream of its own, so that one setting does not shift another's draws.
+_ATTACKERS, _CONDUCT, _BATCHES, _PERSONAL, _TRUSTED = range(2, 7)
+
+
+class _Reply(NamedTuple):
+    block: Clients
+    trained: Trained
+    row: int
+
+
+class Replies(NamedTuple):
+    updates: list[Update]
+    states: dict[int, State]
+    """The clients' new states, which count once the server has finished the round."""
+    healthy: bool
+    """Whether any honest client's model was finite."""
+
+
+def strategy_for(setup: Setup) -> Strategy:
+    strategy = Strategy.of(setup.strategy)
+    if setup.sample is not None and strategy.sampler:
+        raise StrategyError(f"The strategy samples with {strategy.sampler.name}, so leave out `sample`.")
+    steps = list(strategy.steps)
+    if (privacy := strategy.privacy) and privacy.insecure_noise_seed is None:
+        steps[steps.index(privacy)] = privacy.model_copy(update={"insecure_noise_seed": setup.seed})
+    return Strategy(*([] if setup.sample is None else [Uniform(size=setup.sample)]), *steps)
+
+
+def needs_server_rows(strategy: Strategy) -> bool:
+    return any(step.needs_callable for step in strategy.steps)
+
+
+class Simulation:
+    """Its draws depend only on the seed, the round and the client, so any round can be taken up again."""
+
+    server: Server
+
+    def __init__(self, setup: Setup, data: Federation | None = None) -> None:
+        self.setup, self.strategy = setup, strategy_for(setup)
+        self.attack = None if setup.attack in (None, "none") else one(setup.attack, Attack)
+        self.data = data or federate(setup, needs_server_rows(self.strategy))
+        self.trainee = trainee_for(setup, self.data, self.strategy)
+        self.judge = Judge(setup, self.data, self.trainee, self.attack)
+        self.fleet = Fleet(setup, self.data, self.trainee, self.strategy.algorithms)
+        self.places = {name: place for place, name in enumerate(self.data.names)}
+        self.attackers = self._attackers()
+        if self.attack:
+            self.fleet.poison(self.attack, sorted(self.attackers))
+
+    def callables(self) -> dict[str, Any]:
+        """For the server, which holds a few rows of its own."""
+        rows, trainee = self.data.server, self.trainee
+
+        def validate(model: Model) -> float:
+            return self.judge.merit(trainee.vector(model), rows)
+
+        def trusted_update(model: Model) -> Model:
+            seed = self.setup.seed, _TRUSTED, self.server.round
+            return trainee.given(self.fleet.train_on(rows, trainee.vector(model), seed))
+
+        return {f.__name__: f for f in (validate, trusted_update) if self.strategy.needs(f.__name__)}
+
+    def new_server(self, **keywords: Any) -> Server:
+        population, seed = len(self.data.names), self.setup.seed
+        return Server(
+            self.trainee.initial, self.strategy, population=population, seed=seed, **self.callables(), **keywords
+        )
+
+    def replies(self, attempt: int) -> Replies:
+        """What the invited clients send in the next round."""
+        setup, server, names = self.setup, self.server, self.data.names
+        rng = np.random.default_rng([setup.seed, _CONDUCT, server.round, attempt])
+        invited = [self.places[name] for name in server.select(names)]
+        silent, slow, efforts = rng.random((3, len(invited)))
+        present = [client for client, draw in zip(invited, silent, strict=True) if draw >= setup.dropouts]
+        model, replies = self.trainee.vector(server.model), dict[int, _Reply]()
+        for members, block, trained in self.fleet.in_blocks(
+            lambda members, block: (members, block, block.run()),
+            present,
+            model,
+            server.round,
+            (setup.seed, _BATCHES, server.round, attempt),
+            lambda client: server.instructions(names[client]).arrays if self.strategy.algorithms else {},
+            {k: 1 - effort for k, draw, effort in zip(invited, slow, efforts, strict=True) if draw < setup.stragglers},
+        ):
+            replies |= {client: _Reply(block, trained, row) for row, client in enumerate(members)}
+
+        def updates() -> list[Update]:
+            return [
+                block.update(trained, row, names[client], len(self.data.train.of(client)))
+                for client, (block, trained, row) in replies.items()
+            ]
+
+        vectors = {client: reply.trained.w[reply.row] for client, reply in sorted(replies.items())}
+        honest = [vector for client, vector in vectors.items() if client not in self.attackers]
+        if self.attack and honest and len(honest) < len(vectors):
+            self._attack(self.attack, model, honest, [vectors[k] for k in vectors if k in self.attackers], updates, rng)
+        states = {client: state for client, reply in replies.items() if (state := reply.block.states[reply.row])}
+        return Replies(updates(), states, not honest or any(np.isfinite(vector).all() for vector in honest))
+
+    def _attack(
+        self,
+        attack: Attack,
+        model: Array,
+        honest: Sequence[Array],
+        own: Sequence[Array],
+        updates: Callable[[], list[Update]],
+        rng: np.random.Generator,
+    ) -> None:
+        """Overwrite the attackers' vectors."""
+        shared = self.trainee.packing.shared
+
+        def send(deltas: Array) -> None:
+            if np.shape(deltas) not in (view.own.shape, view.own.shape[1:], (1, view.own.shape[1])):
+                raise InvalidValueError(f"{attack.name} must forge shape {view.own.shape}, not {np.shape(deltas)}.")
+            for vector, delta in zip(own, np.broadcast_to(deltas, view.own.shape), strict=True):
+                vector[shared] = model[shared] + delta
+
+        def probe(deltas: Array) -> Array:
+            send(deltas)
+            with suppress(RoundError):
+                return self.trainee.vector(self.server.preview(updates()))[shared] - model[shared]
+            return np.zeros_like(model[shared])
+
+        deltas = np.stack([w[shared] for w in (*honest, *own)])
+        deltas -= model[shared]
+        view = View(deltas[: len(honest)], deltas[len(honest) :], rng, probe)
+        send(attack.forge(view))
+
+    def evaluation(self) -> dict[str, Scores]:
+        """The global model's scores on the test rows, and on the validation rows if there are any."""
+        model = self.trainee.vector(self.server.model)
+        held = {"evaluation": self.data.test, "validation": self.data.validation}
+        held = {key: shards for key, shards in held.items() if len(shards.rows)}
+        scores = {key: self.judge.scores(model, shards, self.judged) for key, shards in held.items()}
+        if any(algorithm.personalises for algorithm in self.strategy.algorithms):
+            for key, personal in self.personal_scores(Clients.personal_models, model, held).items():
+                scores[key] |= personal
+        return scores
+
+    def personal_scores(
+        self, models: Callable[[Clients], Array], model: Array, held: dict[str, Shards]
+    ) -> dict[str, Scores]:
+        """Of the models that each block makes for itself, on its clients' own rows."""
+
+        def look(members: list[int], block: Clients) -> list[tuple[str, Any, Array]]:
+            return [
+                (key, self.judge.look(w, rows), rows)
+                for client, w in zip(members, models(block), strict=True)
+                for key, shards in held.items()
+                if len(rows := shards.of(client))
+            ]
+
+        seed, round = (self.setup.seed, _PERSONAL, self.server.round), self.server.round
+        found = [item for items in self.fleet.in_blocks(look, self.judged, model, round, seed) for item in items]
+        by_key = {key: [item[1:] for item in found if item[0] == key] for key in held}
+        return {key: self.judge.personal_scores(*zip(*pairs, strict=True)) for key, pairs in by_key.items() if pairs}
+
+    @cached_property
+    def judged(self) -> list[int]:
+        honest = np.setdiff1d(np.arange(len(self.data.names)), list(self.attackers))
+        return sorted(np.random.default_rng(0).permutation(honest)[:MOST_JUDGED].tolist())
+
+    def _attackers(self) -> frozenset[int]:
+        given, clients = self.setup.attackers, len(self.data.names)
+        if not self.attack:
+            if given:
+                raise InvalidValueError("Attackers need an attack, such as 'sign_flip'.")
+            return frozenset()
+        if isinstance(given, tuple):
+            if unknown := [name for name in given if name not in self.places]:
+                raise InvalidValueError(
+                    f"No client is called {listing(unknown)}. There are {listing(self.places, 12)}."
+                )
+            chosen = [self.places[name] for name in given]
+        else:
+            count = max(clients // 5, 1) if given is None else given
+            chosen = np.random.default_rng([self.setup.seed, _ATTACKERS]).permutation(clients)[:count].tolist()
+        if len(set(chosen)) >= clients:
+            raise InvalidValueError(f"There are {clients} clients, and at least one must be honest.")
+        return frozenset(chosen)
+
+    def likely_cause(self) -> str:
+        """Of a run that diverged."""
+        setup, strategy, optimizer = self.setup, self.strategy, self.strategy.optimizer
+        largest = float(np.abs(self.data.features[self.data.train.rows[:1000]]).max())
+        if self.attackers and type(self.attack).forge is not Attack.forge:  # type: ignore[union-attr]
+            return f"the attack {self.attack}, which {strategy.rule.name} did not withstand"
+        if strategy.privacy:
+            return "the privacy noise. More clients a round, or a lower clip, would lessen it"
+        if largest > 100:
+            return f"features as large as {largest:.3g}. Scale them, or lower lr={setup.lr:g}"
+        return f"too high a rate. Lower lr={setup.lr:g}" + (f", or that of {optimizer}" if optimizer else "")

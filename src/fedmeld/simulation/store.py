@@ -1,0 +1,76 @@
+"""What a simulation keeps beside its server's checkpoints, so that it resumes with the same bits."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fedmeld.checkpoints.snapshot import FORMAT, sealed, unsealed
+from fedmeld.errors import CheckpointError, ModelError
+from fedmeld.models.atomic import replacing
+from fedmeld.models.files import read_model, write_model
+from fedmeld.steps.base import State
+
+SIMULATION = "simulation.json"
+_HOLDERS = "holders"
+
+
+def write_description(folder: Path, description: dict[str, Any]) -> None:
+    with replacing(folder / SIMULATION) as temporary:
+        temporary.write_bytes(sealed({"format": FORMAT} | description))
+
+
+def check_same_settings(folder: Path, settings: dict[str, Any]) -> None:
+    if not (folder / SIMULATION).exists():
+        raise CheckpointError(f"The run in {folder} is not a simulation's.")
+    stored = unsealed(folder / SIMULATION)["settings"]
+    for name, value in json.loads(json.dumps(settings)).items():
+        if name != "rounds" and stored.get(name, value) != value:
+            raise CheckpointError(f"The run in {folder} has {name} = {stored[name]!r:.80}, not {value!r:.80}.")
+
+
+class StateLog:
+    """Each round's file has the states that changed in it, and says which file holds each of the others."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder / "clients"
+        self.holders: dict[int, int] = {}
+
+    def write(self, round: int, changed: Mapping[int, State]) -> None:
+        """Written before the server's round, which makes it count."""
+        holders = self.holders | dict.fromkeys(changed, round)
+        arrays = {f"{client}/{key}": array for client, state in changed.items() for key, array in state.items()}
+        try:
+            self.folder.mkdir(exist_ok=True)
+            write_model(self._path(round), arrays | {_HOLDERS: np.array(list(holders.items()), np.int64)})
+        except (ModelError, OSError) as error:
+            raise CheckpointError(f"Cannot write {self._path(round)}: {error}.") from error
+
+    def commit(self, round: int, changed: Mapping[int, State]) -> None:
+        """Files go once neither this round nor the one before needs them."""
+        needed = {round - 1, round, *self.holders.values()}
+        self.holders |= dict.fromkeys(changed, round)
+        for path in self.folder.glob("round-*.safetensors"):
+            if path not in map(self._path, needed):
+                path.unlink()
+
+    def read(self, round: int) -> dict[int, State]:
+        self.holders = dict(self._arrays(round)[_HOLDERS].tolist()) if round else {}
+        states: dict[int, State] = {}
+        for holder in set(self.holders.values()):
+            for name, array in self._arrays(holder).items():
+                client, _, key = name.partition("/")
+                if key and self.holders[int(client)] == holder:
+                    states.setdefault(int(client), {})[key] = np.array(array)
+        return states
+
+    def _arrays(self, round: int) -> Any:
+        try:
+            return read_model(self._path(round))
+        except ModelError as error:
+            raise CheckpointError(f"The clients' state in {self._path(round)} is lost: {error}.") from error
+
+    def _path(self, round: int) -> Path:
+        return self.folder / f"round-{round:06d}.safetensors"
