@@ -5,7 +5,7 @@ INSTALLED := .venv/installed
 .PHONY: demo test lint unit bench
 
 demo: $(INSTALLED)
-	$(BIN)/python examples/poisoned_digits.py
+	$(BIN)/fedmeld demo
 
 test: lint
 	$(BIN)/pytest -q -n 2

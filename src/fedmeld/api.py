@@ -4,9 +4,11 @@ from fedmeld.aggregation import aggregate
 from fedmeld.checkpoints.keep import Keep
 from fedmeld.cohort.cohort import Cohort
 from fedmeld.cohort.matrix import Point
+from fedmeld.comparing import Comparison, compare
 from fedmeld.errors import (
     BudgetError,
     CheckpointError,
+    DataError,
     FedmeldError,
     FedmeldWarning,
     InvalidValueError,
@@ -17,6 +19,9 @@ from fedmeld.errors import (
 from fedmeld.server.instructions import Instructions
 from fedmeld.server.messages import Report, Update
 from fedmeld.server.server import Server
+from fedmeld.simulation.attacks import Attack
+from fedmeld.simulation.result import Run
+from fedmeld.simulation.running import simulate
 from fedmeld.steps.averages import Mean
 from fedmeld.steps.base import Context, Faulty, Filter, Optimizer, Rule, Sampler, Step
 from fedmeld.steps.clients import ClientAlgorithm, ClientMomentum, FedNova, FedProx, Scaffold
@@ -34,12 +39,13 @@ from fedmeld.strategy import Strategy
 from fedmeld.training.client import Client
 
 __all__ = [
-    "ARC", "CAF", "CGE", "MDA", "NNM", "SGD", "SMEA", "Adagrad", "Adam", "Attention", "Bucketing", "BudgetError",
-    "Bulyan", "CapWeights", "CenteredClipping", "CheckpointError", "Client", "ClientAlgorithm", "ClientMomentum",
-    "Clip", "Cohort", "Context", "Ditto", "FLTrust", "Faulty", "FedNova", "FedProx", "FedmeldError",
-    "FedmeldWarning", "Filter", "FineTune", "Gate", "GeometricMedian", "HighestLoss", "HighestQuality",
-    "Instructions", "InvalidValueError", "Keep", "Krum", "MeaMed", "Mean", "Median", "MoNNA", "ModelError",
-    "Momentum", "MultiKrum", "Optimizer", "PerFedAvg", "Personal", "Point", "Poisson", "PrivateMean", "Quality",
-    "Report", "RoundError", "Rule", "Sampler", "Scaffold", "Server", "Step", "Strategy", "StrategyError",
-    "TrimmedMean", "Uniform", "Update", "Yogi", "aggregate",
+    "ARC", "CAF", "CGE", "MDA", "NNM", "SGD", "SMEA", "Adagrad", "Adam", "Attack", "Attention", "Bucketing",
+    "BudgetError", "Bulyan", "CapWeights", "CenteredClipping", "CheckpointError", "Client", "ClientAlgorithm",
+    "ClientMomentum", "Clip", "Cohort", "Comparison", "Context", "DataError", "Ditto", "FLTrust", "Faulty",
+    "FedNova", "FedProx", "FedmeldError", "FedmeldWarning", "Filter", "FineTune", "Gate", "GeometricMedian",
+    "HighestLoss", "HighestQuality", "Instructions", "InvalidValueError", "Keep", "Krum", "MeaMed", "Mean",
+    "Median", "MoNNA", "ModelError", "Momentum", "MultiKrum", "Optimizer", "PerFedAvg", "Personal", "Point",
+    "Poisson", "PrivateMean", "Quality", "Report", "RoundError", "Rule", "Run", "Sampler", "Scaffold", "Server",
+    "Step", "Strategy", "StrategyError", "TrimmedMean", "Uniform", "Update", "Yogi", "aggregate", "compare",
+    "simulate",
 ]  # fmt: skip

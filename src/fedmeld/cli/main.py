@@ -8,17 +8,18 @@ import typer
 
 from fedmeld import __version__
 from fedmeld.cli.aggregate import aggregate
+from fedmeld.cli.compare import compare, demo
 from fedmeld.cli.console import complain
 from fedmeld.cli.privacy import privacy
-from fedmeld.cli.runs import inspect
+from fedmeld.cli.runs import inspect, report
+from fedmeld.cli.simulate import simulate
 from fedmeld.cli.steps import list_steps
 from fedmeld.errors import FedmeldError, FedmeldWarning
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
-app.command()(aggregate)
-app.command()(inspect)
+for command in (aggregate, simulate, compare, demo, inspect, report, privacy):
+    app.command()(command)
 app.command("list")(list_steps)
-app.command()(privacy)
 
 
 def _print_version(asked: bool) -> None:

@@ -1,4 +1,4 @@
-"""`fedmeld inspect`."""
+"""`fedmeld inspect` and `fedmeld report`."""
 
 import math
 from pathlib import Path
@@ -33,10 +33,28 @@ def inspect(
         _print_rounds(records)
 
 
+def report(
+    folder: Annotated[Path, typer.Argument(help="A run's checkpoint folder, or a comparison's output.")],
+    output: Annotated[Path | None, typer.Option("--output", "-o", help="The folder to write to.")] = None,
+) -> None:
+    """Write a run or a comparison as one page that works offline, with tables and figures beside it."""
+    from fedmeld.comparing import Comparison
+    from fedmeld.report.of_comparison import RESULTS
+    from fedmeld.report.of_run import write_run
+
+    if (folder / RESULTS).exists():
+        path = Comparison.load(folder).save(output or folder)
+    else:
+        path, verdict = write_run(folder, output or folder / "report")
+        for line in (f"{verdict.headline}.", *verdict.sentences):
+            say(line)
+    say(f"Report: {path}")
+
+
 def _print_rounds(records: list[dict[str, Any]]) -> None:
-    measured = [
-        record.get("metrics", {}) | ({"score": record["score"]} if "score" in record else {}) for record in records
-    ]
+    from fedmeld.checkpoints.timeline import measures
+
+    measured = list(map(measures, records))
     metrics = list(dict.fromkeys(name for values in measured for name in values))[:8]
     rows = [
         (

@@ -1,0 +1,1 @@
+"""`compare`: a grid of simulated runs, and which strategy they recommend."""

@@ -1,0 +1,110 @@
+"""The runs that a grid asks for."""
+
+import hashlib
+import json
+from collections.abc import Iterable, Sequence
+from itertools import product
+from typing import Any, NamedTuple
+
+from fedmeld import __version__
+from fedmeld.comparison.grid import MOST_CELLS, Grid
+from fedmeld.errors import InvalidValueError
+from fedmeld.simulation.attacks import Attack
+from fedmeld.simulation.data.federation import DEFAULT_CLIENTS
+from fedmeld.simulation.data.partitions import Partition
+from fedmeld.simulation.data.source import Source
+from fedmeld.simulation.identity import identities, identity
+from fedmeld.simulation.setup import Experiment, Setup
+from fedmeld.simulation.simulation import needs_server_rows
+from fedmeld.specs.text import one
+from fedmeld.strategy import Strategy
+
+STRATEGIES = ("mean", "median", "trimmed_mean", "multi_krum", "geometric_median", "centered_clipping", "robust")
+FEW_SITES_STRATEGIES = ("mean", "median", "clip, mean", "attention, mean", "fltrust", "few_sites")
+ATTACKS = ("gaussian", "ipm(tau=10)", "sign_flip", "searched_alie", "label_flip")
+FEW_SITES = 5
+
+CLEAN = "none"
+ALONE, POOLED = "each site alone", "all data pooled"
+
+
+class Cell(NamedTuple):
+    """One run. `strategy` is a label, or one of the two baselines."""
+
+    partition: str
+    attackers: int
+    strategy: str
+    lr: float
+    attack: str
+    seed: int
+    setup: Setup
+    """Without its data, which all cells share."""
+    key: str
+
+    def place(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in self._fields[:6]}
+
+
+def with_f(strategy: Strategy, f: float) -> Strategy:
+    """The strategy with f wherever it was left unset. A filter follows its rule's, if that was set."""
+
+    def unset(step: Any) -> bool:
+        return hasattr(step, "f") and (step.f is None or "f" not in step.model_fields_set)
+
+    if hasattr(strategy.rule, "f") and not unset(strategy.rule):
+        return strategy
+    return Strategy(*(step.model_copy(update={"f": f}) if unset(step) else step for step in strategy.steps))
+
+
+def cells_of(grid: Grid, source: Source) -> list[Cell]:
+    clients = grid.clients or len(source.site_names) or DEFAULT_CLIENTS
+    given = grid.strategies or (FEW_SITES_STRATEGIES if clients <= FEW_SITES else STRATEGIES)
+    strategies = _labelled((item.strip() if isinstance(item, str) else None, Strategy.of(item)) for item in given)
+    named = ATTACKS if grid.attacks is None else grid.attacks
+    attacks = _labelled((None, one(item, Attack)) for item in named if item not in (None, CLEAN))
+    skews = grid.partitions or (["sites"] if source.site_names else ["iid", "dirichlet(0.5)"])
+    partitions = {one(item, Partition).text(): one(item, Partition) for item in skews}
+    counts = sorted(set(grid.attackers or [max(clients // 5, 1)])) if attacks else [0]
+    if counts[-1] >= clients:
+        raise InvalidValueError(f"There are {clients} clients, and at least one must be honest.")
+    axes: list[Sequence[Any]] = [list(partitions), counts, list(strategies), sorted(set(grid.lr)), [CLEAN, *attacks]]
+    seeds = list(dict.fromkeys(grid.seeds))
+    if (size := len(seeds) * len(list(product(*axes[:4]))) * len(axes[4])) > MOST_CELLS:
+        raise InvalidValueError(f"The grid has {size:,} runs, and the limit is {MOST_CELLS:,}.")
+
+    shared: dict[str, Any] = {name: getattr(grid, name) for name in (*Experiment.model_fields, "validation_share")}
+    shared |= {"data": None, "test": None, "eval_every": grid.eval_every or max(grid.rounds // 20, 1)}
+    if grid.server_rows is None and any(map(needs_server_rows, strategies.values())):
+        shared["server_rows"] = min(
+            max(len(source.labels) // 15, 1), 500
+        )  # for all, so that all train on the same rows
+    shared["lr"] = grid.lr[0]
+    common = identities(Setup(**shared)) | {"data": identity(source), "version": __version__}
+    digests = {id(item): identity(item) for item in (*partitions.values(), *attacks.values())}
+
+    def cell(partition: str, count: int, label: str, lr: float, attack: str, seed: int) -> Cell:
+        strategy = strategies.get(label, Strategy())
+        if count:
+            sampled = (grid.sample or strategy.sampler) and 2 * count < clients
+            strategy = with_f(strategy, count / clients if sampled else count)
+        own = {"partition": partitions[partition], "attack": attacks.get(attack), "strategy": strategy}
+        own |= {"attackers": None if attack == CLEAN else count, "lr": lr, "seed": seed}
+        meant = {name: digests.get(id(value)) or identity(value) for name, value in own.items()}
+        meant |= {} if label in strategies else {"strategy": label} | ({"partition": None} if label == POOLED else {})
+        key = hashlib.blake2b(json.dumps(common | meant, sort_keys=True).encode(), digest_size=12).hexdigest()
+        return Cell(partition, count, label, lr, attack, seed, Setup(**shared | own), key)
+
+    baselines = product(partitions, [0], (POOLED, ALONE), axes[3], [CLEAN], seeds)
+    return [cell(*place) for place in (*baselines, *product(*axes, seeds))]
+
+
+def _labelled(items: Iterable[tuple[str | None, Any]]) -> dict[str, Any]:
+    """Each different item under a different label: the user's own words, or its text."""
+    found: dict[str, Any] = {}
+    for words, item in items:
+        label = words or str(item)
+        while found.get(label, item) != item:
+            label += "′"
+        if item not in found.values():
+            found[label] = item
+    return found
