@@ -123,6 +123,25 @@ def many_files(scratch):
         table.row(strategy, duration(seconds), f"{2 / seconds:.2g} GB/s")
 
 
+def adapters(original, scratch):
+    table = Table("30 adapters of rank 16 on every linear layer", "strategy", "rank", "folders to a folder")
+    rng = np.random.default_rng(0)
+    shapes = {name.removesuffix(".weight"): t.shape for name, t in read_model(original).items() if "_proj" in name}
+    folders = [scratch / f"adapter{k}" for k in range(CLIENTS)]
+    for folder in folders:
+        folder.mkdir()
+        (folder / "adapter_config.json").write_text('{"peft_type": "LORA", "r": 16, "lora_alpha": 32}')
+        factors = {
+            f"base_model.model.{module}.lora_{factor}.weight": rng.standard_normal(shape, np.float32)
+            for module, (rows, columns) in shapes.items()
+            for factor, shape in (("A", (16, columns)), ("B", (rows, 16)))
+        }
+        write_model(folder / "adapter_model.safetensors", factors)
+    for strategy, rank in (("mean", None), ("krum", None), ("mean", 16)):
+        seconds, _ = best_time(partial(fm.aggregate, folders, strategy, rank=rank, output=scratch / "adapter"))
+        table.row(strategy, rank or "exact", duration(seconds))
+
+
 def main(kept=None):
     from huggingface_hub import snapshot_download
 
@@ -135,6 +154,7 @@ def main(kept=None):
         quality(original, folders, scratch)
         growth(folders, scratch)
         many_files(scratch)
+        adapters(original, scratch)
 
 
 if __name__ == "__main__":

@@ -54,6 +54,12 @@ def test_narrow_dtypes_are_summed_wide(dtype, values, weights, expected):
     assert_allclose(merged.astype(float), [expected], rtol=1e-6)
 
 
+def test_bfloat16_is_rounded_once():
+    pair = [np.array([value], ml_dtypes.bfloat16) for value in (1, 1 + 2**-7)]
+    above, below = (fm.aggregate(pair, weights=[1, 1 + nudge]) for nudge in (1e-9, -1e-9))
+    assert (above, below) == (pair[1], pair[0])
+
+
 def test_counters_keep_dtype_and_take_the_lower_median():
     models = [
         {"w": [w], "n": np.array(n), "mask": np.array([True, w > 2])} for w, n in ((1.0, 2**62 + 10), (3.0, 2**62 + 21))

@@ -202,7 +202,7 @@ def test_real_adapters_of_mixed_rank_merge_to_the_mean_of_their_models(make):
     variants = [
         {"r": 2, "lora_alpha": 16},
         {"r": 8, "lora_alpha": 4, "use_rslora": True},
-        {"r": 4, "lora_alpha": 8, "rank_pattern": {first: 3}, "alpha_pattern": {rf"1\..*{first}": 30, "^b": 1}},
+        {"r": 4, "lora_alpha": 8, "rank_pattern": {first: 3}, "alpha_pattern": {rf"(1\..*{first}|^b)": 30}},
     ]
     wholes = []
     for k, variant in enumerate(variants):

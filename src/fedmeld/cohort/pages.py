@@ -82,10 +82,10 @@ class Pages:
 
     def _page(self, start: int) -> _Page:
         with self._turn:
-            if start not in self._recent:
-                self._recent[start] = _Page(self, start, min(start + self.length, self.size))
-                if len(self._recent) > _KEPT:
-                    del self._recent[next(iter(self._recent))]
+            recent = self._recent  # which keeps a dropped page until the lock is free, since unmapping takes a while
+            if start not in recent:
+                page = _Page(self, start, min(start + self.length, self.size))
+                self._recent = dict([*recent.items(), (start, page)][-_KEPT:])
             return self._recent[start]
 
 

@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Container
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -63,7 +64,13 @@ class Adapter(NamedTuple):
     config: dict[str, Any]
     products: dict[str, Product]
     others: dict[str, Tensor]
-    """Such as a classifier's head."""
+    """Such as a classifier. They are named as if no module were wrapped, since clients may wrap different ones."""
+
+
+def saved_name(name: str, wrapped: Container[str]) -> str:
+    """PEFT's name for one of the `others`, in an adapter that targets these modules."""
+    owner, _, leaf = name.rpartition(".")
+    return f"{owner}.base_layer.{leaf}" if owner.removeprefix(PREFIX) in wrapped else name
 
 
 def read_adapter(folder: Path, flat: Flat) -> Adapter:
@@ -77,7 +84,7 @@ def read_adapter(folder: Path, flat: Flat) -> Adapter:
         elif ".lora_" in name and not _BIAS.fullmatch(name):
             raise ModelError(f"tensor {name!r:.120} is not a plain LoRA factor")
         else:
-            others[name] = tensor
+            others[name.replace(".base_layer.", ".")] = tensor
     if not pairs:
         raise ModelError("it holds no LoRA factors")
     sites = {module: _site(module, pair, embedding) for (module, embedding), pair in pairs.items()}

@@ -10,7 +10,7 @@ from fedmeld.errors import InvalidValueError, MismatchError, RoundError
 from fedmeld.kernels import threads
 from fedmeld.kernels.threads import single_blas_thread
 from fedmeld.lora import products, stand_ins
-from fedmeld.lora.adapter import Adapter, Product, Site
+from fedmeld.lora.adapter import Adapter, Product, Site, saved_name
 from fedmeld.lora.config import inherited, merged_config
 from fedmeld.lora.products import Factored
 from fedmeld.models.disk import Spool
@@ -85,7 +85,7 @@ class Merger:
 
         with np.errstate(all="ignore"), single_blas_thread():
             threads.run(combine, modules, keep)
-        result.update((name, tensor) for name, tensor in merged.items() if name != _PRODUCTS)
+        result.update((saved_name(name, ranks), tensor) for name, tensor in merged.items() if name != _PRODUCTS)
         result.config = merged_config(self.settings, ranks)
         result.error = math.sqrt(squares[1] / squares.sum()) if rank and squares.any() else 0.0
         return result

@@ -10,7 +10,7 @@ from fedmeld.models.budget import budget
 from fedmeld.models.tensors import Array
 
 _MOST_STACKED_RANK = 1024
-_NEGLIGIBLE = 1e-12  # of the largest singular value, which is far below what float32 can hold
+_NEGLIGIBLE = 1e-12  # relative to the largest of its kind: far below what float32 can hold
 
 
 class _Stack(NamedTuple):
@@ -66,13 +66,22 @@ class Factored(NamedTuple):
     a: Array
     kept: float
     lost: float
-    """The squared Frobenius norms of B·A, and of what was cut from it."""
+    """The squared Frobenius norms of B·A, and of what was cut from it. Only for a chosen rank."""
+
+
+def _independent(rows: Array) -> bool:
+    products = rows @ rows.T
+    try:
+        pivots = np.linalg.cholesky(products).diagonal()
+    except np.linalg.LinAlgError:
+        return False
+    return bool(pivots.min() ** 2 > _NEGLIGIBLE * products.diagonal().max())
 
 
 def combination(products: Sequence[Product], coefficients: Sequence[float], rank: int | None) -> Factored:
     """`Σ coefficient · product`, exactly or as its nearest matrix of that rank.
 
-    A has orthonormal rows and B carries the singular values, so a direction of no weight can still learn.
+    A has rows of length one and B carries the size, so a direction of no weight can still learn.
     """
     outputs, inputs = products[0].site.sides
     b, a = np.empty((outputs, 0)), np.empty((0, inputs))
@@ -82,6 +91,9 @@ def combination(products: Sequence[Product], coefficients: Sequence[float], rank
         b, a = np.hstack([b, stack.b * weights]), np.vstack([a, stack.a])
         if len(a) > min(outputs, inputs):  # by now the product is smaller than its factors
             b, a = (b @ a, np.eye(inputs)) if inputs <= outputs else (np.eye(outputs), b @ a)
+    if rank is None and _independent(b.T) and _independent(a):  # an SVD would find nothing to drop
+        lengths = np.linalg.norm(a, axis=1)
+        return Factored(b * lengths, a / lengths[:, None], 0.0, 0.0)
     basis, triangle = np.linalg.qr(a.T)
     b = b @ triangle.T
     _, values, turn = np.linalg.svd(np.linalg.qr(b, mode="r"))

@@ -29,8 +29,8 @@ _TOKENIZER_FILES = (
 )  # fmt: skip
 _MOST_BYTES = 64 * MB
 
-# These make a loader fetch and run code.
-_CODE = ("auto_map", "auto_mapping", "custom_pipelines", "trust_remote_code")
+# These make a loader fetch and run code, or read other weights.
+_CODE = ("auto_map", "auto_mapping", "custom_pipelines", "trust_remote_code", "transformers_weights")
 _KERNELS = ("attn_implementation", "experts_implementation")
 # These differ between honest sites, and no output depends on them.
 _INCIDENTAL = frozenset({
@@ -68,9 +68,8 @@ def companions(clients: Folders, base: Path | None) -> dict[str, bytes]:
     """The content of each file for the merged folder: the base's own, or else what most clients have."""
     files = {}
     for name in (*_CONFIGS, *_TOKENIZER_FILES):
-        if content := _read(base, name, "The base model") or (_agreed_config if name in _CONFIGS else _agreed_file)(
-            clients, name
-        ):
+        agreed = _agreed_config if name in _CONFIGS else _agreed_file
+        if content := _plain(_read(base, name, "The base model"), name) or agreed(clients, name):
             files[name] = content
     return files
 
@@ -82,27 +81,31 @@ def _read(folder: Path | None, name: str, subject: str) -> bytes:
         file = member(folder, name)
         if file.size > _MOST_BYTES:
             raise ModelError(f"{name} is over the limit of {size_text(_MOST_BYTES)}")
-        content = file.bytes(0, file.size)
-        if name.endswith(".json"):  # loaders read only plain UTF-8
-            content = content.decode(json.detect_encoding(content)).encode()
-    except (ModelError, UnicodeError) as error:
-        raise ModelError(f"{subject}: {error if isinstance(error, ModelError) else f'{name} is not JSON'}.") from error
-    return content if name.endswith(".model") else content.removeprefix(b"\xef\xbb\xbf").replace(b"\r\n", b"\n")
+        return file.bytes(0, file.size)
+    except ModelError as error:
+        raise ModelError(f"{subject}: {error}.") from error
+
+
+def _plain(content: bytes, name: str) -> bytes:
+    """Text as UTF-8 with no byte order mark, which is all that loaders read, and with Unix line ends."""
+    if name.endswith(".model"):
+        return content
+    encoding = json.detect_encoding(content) if name.endswith(".json") else "utf-8-sig"
+    return content.decode(encoding, "replace").replace("\r\n", "\n").encode()
 
 
 def _agreed_file(clients: Folders, name: str) -> bytes:
-    def digest(client: str) -> str:
-        return sha256(_read(clients[client], name, f"Model {client!r}")).hexdigest()
-
-    votes = list(map(digest, clients))
-    if (winner := majority(votes)) is None:
-        warn(f"No majority of the models has the same {name}, so the output has none.")
-        return b""
-    holder = list(clients)[votes.index(winner)]
-    content = _read(clients[holder], name, f"Model {holder!r}")
-    if sha256(content).hexdigest() != winner:
-        raise ModelError(f"Model {holder!r}: {name} changed while it was being read.")
-    return content
+    votes: Counter[bytes] = Counter()
+    last, digest = None, b""
+    for client, folder in clients.items():
+        content = _read(folder, name, f"Model {client!r}")
+        if content != last:
+            last, digest = content, sha256(_plain(content, name)).digest()
+        votes[digest] += 1
+        if 2 * votes[digest] > len(clients):
+            return _plain(content, name)
+    warn(f"No majority of the models has the same {name}, so the output has none.")
+    return b""
 
 
 def _without_code(value: Any) -> Any:

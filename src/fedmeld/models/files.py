@@ -97,7 +97,7 @@ def _open_file(file: File, kind: Format, spool: Spool) -> Model:
 
 
 def _open_folder(folder: Path, weights: str, spool: Spool) -> tuple[Model, Format, list[File]]:
-    if (folder / folders.CONFIG).exists():
+    if (folder / folders.CONFIG).exists() and not folders.adapter_folder(folder):  # QLoRA's adapters do merge
         quantised.check_config(folders.read_json(folder, folders.CONFIG))
     shards = folders.read_index(folder, weights) if weights.endswith(folders.INDEX) else {weights: []}
     kind = format_of(Path(weights.removesuffix(folders.INDEX)))

@@ -44,8 +44,19 @@ def _pour(sink: Sink, part: Part, start: int, pieces: list[tuple[slice, Array]])
             start, piece = start + length, piece[length:]
 
 
+def _round_to_bfloat16(target: Array, values: Array) -> None:
+    """Through float32, which is several times as fast, and the same unless it lands on a tie."""
+    singles = values.astype(FLOAT32)
+    target[...] = singles
+    false_ties = np.flatnonzero((singles.view(np.uint32) << 16 == 1 << 31) & (singles != values))
+    target[false_ties] = values[false_ties]
+
+
 def _assign(target: Array, values: Array) -> None:
-    target[...] = values
+    if target.dtype.kind == "f":
+        target[...] = values
+    else:
+        _round_to_bfloat16(target, values)
     # Rounding is monotonic, and NumPy is slow to scan 16-bit floats.
     probe = target if target.itemsize > 2 else np.array([values.min(), values.max()]).astype(target.dtype)
     if not np.isfinite(probe).all():

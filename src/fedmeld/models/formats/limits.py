@@ -13,6 +13,7 @@ MOST_HEADER_BYTES = 32 * MB
 MOST_TENSORS = 200_000
 MOST_EXPANSION = 100
 FREE_EXPANSION_BYTES = 256 * MB
+_MOST_JSON_VALUES = 2_000_000  # each takes up to a hundred bytes once parsed
 _MOST_DIMENSIONS = 32
 _MOST_VALUES = 2**48
 
@@ -43,6 +44,8 @@ def checked_shape(name: str, shape: Sequence[Any]) -> tuple[int, ...]:
 
 
 def parse_json(content: bytes, what: str) -> dict[str, Any]:
+    if sum(map(content.count, (b",", b"[", b"{"))) > _MOST_JSON_VALUES:
+        raise ModelError(f"{what} holds more than the limit of {_MOST_JSON_VALUES:,} values")
     try:
         parsed = json.loads(content)  # given bytes, it also takes a byte order mark and UTF-16
     except (ValueError, RecursionError) as error:

@@ -3,6 +3,7 @@
 import io
 import json
 import math
+import os
 import threading
 from collections.abc import Callable, Mapping
 from functools import lru_cache
@@ -25,6 +26,7 @@ _DTYPES = {
 }  # fmt: skip
 _CODES = {name: code for code, name in _DTYPES.items()}
 _METADATA = "__metadata__"
+_SENT_BYTES = 16 * 1024 * 1024
 
 Put = Callable[[str, int, Array], None]
 """Writes a named tensor's values from a place on."""
@@ -113,12 +115,17 @@ class Writer:
         self._offsets = {name: 8 + len(header) + begin for name, (begin, _) in places.items()}
         path.write_bytes(len(header).to_bytes(8, "little") + header)
         self._file, self._turn = io.FileIO(path, "r+"), threading.Lock()
+        self._unsent = 0
 
     def put(self, name: str, start: int, values: Array) -> None:
         """Write the tensor's values from `start` on. They must have its dtype."""
         native = values if values.dtype.isnative else values.astype(values.dtype.newbyteorder())
         with self._turn:
             write_fully(self._file, self._offsets[name] + start * values.itemsize, native)
+            self._unsent = (self._unsent + values.nbytes) % _SENT_BYTES
+            due = self._unsent < values.nbytes
+        if due and hasattr(os, "posix_fadvise"):  # starts the disk writing now, so that the last sync is short
+            os.posix_fadvise(self._file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
     def __enter__(self) -> Self:
         return self
