@@ -20,6 +20,7 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print the result as JSON."
 
 
 def import_modules(modules: Sequence[str] | None) -> None:
+    sys.path.append(str(Path.cwd()))  # for `--model module:factory`
     for module in modules or ():
         folder, name = (Path(module).parent, Path(module).stem) if module.endswith(".py") else (Path(), module)
         sys.path.insert(0, str(folder.resolve()))

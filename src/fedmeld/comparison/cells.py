@@ -2,7 +2,8 @@
 
 import hashlib
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from itertools import product
 from typing import Any, NamedTuple
 
@@ -59,11 +60,11 @@ def with_f(strategy: Strategy, f: float) -> Strategy:
 def cells_of(grid: Grid, source: Source) -> list[Cell]:
     clients = grid.clients or len(source.site_names) or DEFAULT_CLIENTS
     given = grid.strategies or (FEW_SITES_STRATEGIES if clients <= FEW_SITES else STRATEGIES)
-    strategies = _labelled((item.strip() if isinstance(item, str) else None, Strategy.of(item)) for item in given)
+    strategies = _labelled(given, Strategy.of)
     named = ATTACKS if grid.attacks is None else grid.attacks
-    attacks = _labelled((None, one(item, Attack)) for item in named if item not in (None, CLEAN))
+    attacks = _labelled([item for item in named if item not in (None, CLEAN)], partial(one, kind=Attack))
     skews = grid.partitions or (["sites"] if source.site_names else ["iid", "dirichlet(0.5)"])
-    partitions = {one(item, Partition).text(): one(item, Partition) for item in skews}
+    partitions = _labelled(skews, partial(one, kind=Partition))
     counts = sorted(set(grid.attackers or [max(clients // 5, 1)])) if attacks else [0]
     if counts[-1] >= clients:
         raise InvalidValueError(f"There are {clients} clients, and at least one must be honest.")
@@ -98,11 +99,11 @@ def cells_of(grid: Grid, source: Source) -> list[Cell]:
     return [cell(*place) for place in (*baselines, *product(*axes, seeds))]
 
 
-def _labelled(items: Iterable[tuple[str | None, Any]]) -> dict[str, Any]:
+def _labelled(items: Iterable[Any], parse: Callable[[Any], Any]) -> dict[str, Any]:
     """Each different item under a different label: the user's own words, or its text."""
     found: dict[str, Any] = {}
-    for words, item in items:
-        label = words or str(item)
+    for given in items:
+        item, label = parse(given), " ".join(str(given).split())
         while found.get(label, item) != item:
             label += "′"
         if item not in found.values():

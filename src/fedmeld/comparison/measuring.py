@@ -51,6 +51,7 @@ def _federated(simulation: Simulation) -> Result:
     return {
         "status": "diverged" if run.diverged else "stopped" if run.stopped else "ok",
         "message": run.diverged or run.stopped,
+        "finished": run.server.round,
         "test": run.final,
         "validation": runner.scores["validation"],
         "curve": [[record["round"], record[key]] for record in history if key in record.get("evaluation", ())],

@@ -88,10 +88,11 @@ class Ranking:
         self.baselines = {name: _mean([found[name] for found in each]) for name in each[0]}
 
     def value(self, cell: Mapping[str, Any], rows: str = "test") -> float:
-        """A run that diverged is worth no more than a constant answer."""
+        """A run that overflowed before its end is worth no more than a constant answer."""
         scores, constant = cell.get(rows, {}), self.results["constant"][rows]
         value: float = scores.get("personal", scores.get(self.metric, math.nan))
-        if cell["status"] == "diverged" and constant is not None and not self.sign * value < self.sign * constant:
+        overflowed = cell["status"] == "diverged" and (cell["finished"] < self.results["rounds"] or math.isnan(value))
+        if overflowed and constant is not None and not self.sign * value < self.sign * constant:
             return float(constant)
         return value
 

@@ -82,7 +82,7 @@ def curves(title: str, lines: Sequence[Line], shown: Format, span: tuple[float, 
         text(left, 10, title, most=40, font_weight=600),
         text((left + right) / 2, 212, "round", "middle", fill=MUTED),
     ]
-    for y in ticks(low, high):
+    for y in ticks(low, high, 6):
         parts.append(element("path", d=path((0, last), (y, y)), stroke=GRID))
         parts.append(text(left - 6, at(0, y)[1], shown(y), "end", fill=MUTED))
     parts += [text(at(x, 0)[0], 196, f"{x:.0f}", "middle", fill=MUTED) for x in ticks(0, last, 5) if x == round(x)]

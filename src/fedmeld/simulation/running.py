@@ -24,7 +24,7 @@ from fedmeld.simulation.store import StateLog, check_same_settings, write_descri
 from fedmeld.specs.text import one
 from fedmeld.steps.base import State
 
-_MOST_ATTEMPTS = 20
+_MOST_SKIPPED = 50
 _BLOWN_UP = 20
 """A loss this many times the first model's has diverged, though it is still finite."""
 
@@ -85,7 +85,7 @@ class Runner:
         self.log = StateLog(folder) if folder and simulation.strategy.algorithms else None
         self.scores: dict[str, dict[str, float]] = {}
         """The last evaluation."""
-        self._evaluated = -1
+        self._evaluated, self._skipped = -1, 0
         self._staged: tuple[int, dict[int, State]] | None = None
         if folder and rounds_in(folder):
             if not resume:
@@ -133,26 +133,27 @@ class Runner:
                 return ending
 
     def _round(self) -> Run | None:
-        """A round in which too few reply, or too few pass, is drawn again. Gives the run if it must end."""
-        for attempt in range(_MOST_ATTEMPTS):
-            try:
-                replies = self.simulation.replies(attempt)
-                if not replies.healthy:
-                    return self._diverged("every honest client's model overflowed")
-                self._step(replies)
-            except BudgetError as error:
+        """Gives the run if it must end. A round in which too few reply, or too few pass, changes nothing."""
+        try:
+            replies = self.simulation.replies()
+            if not replies.healthy:
+                return self._diverged("every honest client's model overflowed")
+            self._step(replies)
+            self._skipped = 0
+        except BudgetError as error:
+            return self._stopped(error)
+        except RoundError as error:
+            if "not be finite" in str(error):
+                return self._diverged("the new model would overflow")
+            self._staged, self._skipped = None, self._skipped + 1
+            by_chance = self.setup.dropouts or self.simulation.strategy.sampler or self.simulation.callables()
+            hopeless = self._skipped >= _MOST_SKIPPED or not by_chance
+            if self._skipped > self.server.round and (hopeless or self._skipped == self.setup.rounds):
+                raise  # no round has ever counted
+            if hopeless:
                 return self._stopped(error)
-            except RoundError as error:
-                if "not be finite" in str(error):
-                    return self._diverged("the new model would overflow")
-                if not self.server.round and "the round has" in str(error) and not self.setup.dropouts:
-                    raise
-                failure = error
-            else:
-                return None
-        if not self.server.round:
-            raise failure
-        return self._stopped(failure)
+            self.server.skip(str(error))
+        return None
 
     def _step(self, replies: Replies) -> None:
         if self.log:

@@ -96,10 +96,10 @@ class Simulation:
             self.trainee.initial, self.strategy, population=population, seed=seed, **self.callables(), **keywords
         )
 
-    def replies(self, attempt: int) -> Replies:
+    def replies(self) -> Replies:
         """What the invited clients send in the next round."""
         setup, server, names = self.setup, self.server, self.data.names
-        rng = np.random.default_rng([setup.seed, _CONDUCT, server.round, attempt])
+        rng = np.random.default_rng([setup.seed, _CONDUCT, server.round])
         invited = [self.places[name] for name in server.select(names)]
         silent, slow, efforts = rng.random((3, len(invited)))
         present = [client for client, draw in zip(invited, silent, strict=True) if draw >= setup.dropouts]
@@ -109,7 +109,7 @@ class Simulation:
             present,
             model,
             server.round,
-            (setup.seed, _BATCHES, server.round, attempt),
+            (setup.seed, _BATCHES, server.round),
             lambda client: server.instructions(names[client]).arrays if self.strategy.algorithms else {},
             {k: 1 - effort for k, draw, effort in zip(invited, slow, efforts, strict=True) if draw < setup.stragglers},
         ):

@@ -36,7 +36,7 @@ class StateLog:
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder / "clients"
-        self.holders: dict[int, int] = {}
+        self.round, self.holders = 0, dict[int, int]()
 
     def write(self, round: int, changed: Mapping[int, State]) -> None:
         """Written before the server's round, which makes it count."""
@@ -50,14 +50,15 @@ class StateLog:
 
     def commit(self, round: int, changed: Mapping[int, State]) -> None:
         """Files go once neither this round nor the one before needs them."""
-        needed = {round - 1, round, *self.holders.values()}
+        needed = set(map(self._path, {self.round, round, *self.holders.values()}))
+        self.round = round
         self.holders |= dict.fromkeys(changed, round)
         for path in self.folder.glob("round-*.safetensors"):
-            if path not in map(self._path, needed):
+            if path not in needed:
                 path.unlink()
 
     def read(self, round: int) -> dict[int, State]:
-        self.holders = dict(self._arrays(round)[_HOLDERS].tolist()) if round else {}
+        self.round, self.holders = round, dict(self._arrays(round)[_HOLDERS].tolist()) if round else {}
         states: dict[int, State] = {}
         for holder in set(self.holders.values()):
             for name, array in self._arrays(holder).items():

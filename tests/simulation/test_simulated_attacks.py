@@ -1,0 +1,90 @@
+"""Each attack against its formula, and against real strategies."""
+
+import numpy as np
+import pytest
+from scipy.spatial.distance import cdist
+from scipy.stats import norm
+
+import fedmeld as fm
+from fedmeld.simulation.attacks import Attack, View
+from fedmeld.simulation.running import Runner
+from fedmeld.simulation.setup import Setup
+from fedmeld.simulation.simulation import Simulation
+from fedmeld.specs.text import one
+
+HONEST, OWN = np.split(np.random.default_rng(0).normal(0.3, 1, (20, 2000)), [16])
+MEAN, DEVIATION = HONEST.mean(axis=0), HONEST.std(axis=0)
+
+
+def forged(text):
+    return np.broadcast_to(one(text, Attack).forge(View(HONEST, OWN, np.random.default_rng(1), None)), OWN.shape)
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("sign_flip", -MEAN),
+        ("ipm(3)", -3 * MEAN),
+        ("alie", MEAN - norm.ppf((20 - 4 - 7) / (20 - 4)) * DEVIATION),
+        ("alie(1.5)", MEAN - 1.5 * DEVIATION),
+        ("mimic", HONEST[0]),
+        ("scale(-7)", -7 * OWN),
+        ("backdoor(boost=3)", 3 * OWN),
+    ],
+)
+def test_formulas(text, expected):
+    np.testing.assert_allclose(forged(text), np.broadcast_to(expected, OWN.shape))
+
+
+def test_random_attacks():
+    assert (forged("gaussian(3)").mean(), forged("gaussian(3)").std()) == pytest.approx((0, 3), abs=0.1)
+    assert not np.isfinite(forged("non_finite")).all(axis=1).any()
+    low, high, fang = HONEST.min(axis=0), HONEST.max(axis=0), forged("fang")
+    below = (np.minimum(low * 2, low / 2) <= fang) & (fang <= low)
+    above = (high <= fang) & (fang <= np.maximum(high * 2, high / 2))
+    assert np.where(MEAN > 0, below, above).all()
+
+
+def test_min_max_goes_exactly_to_the_honest_diameter():
+    delta = forged("min_max")[:1]
+    assert cdist(delta, HONEST).max() == pytest.approx(cdist(HONEST, HONEST).max())
+    assert np.ptp((MEAN - delta) / DEVIATION) < 1e-9 < ((MEAN - delta) / DEVIATION).min()
+
+
+class Harmless(fm.Attack):
+    def forge(self, view):
+        return view.mean
+
+
+@pytest.mark.parametrize("attack", ["ipm", "alie"])
+@pytest.mark.parametrize("strategy", ["krum", "trimmed_mean", "centered_clipping, adam", "robust", "bucketing, median"])
+def test_a_search_displaces_at_least_as_far_and_leaves_the_state_alone(strategy, attack):
+    def result(attack):
+        simulation = Simulation(Setup(strategy=strategy, attack=attack, partition="dirichlet"))
+        server, updates = Runner(simulation).server, simulation.replies().updates
+        unprobed = simulation.new_server()
+        for each in (server, unprobed):
+            each.step(updates)
+        assert np.array_equal(simulation.trainee.vector(server.model), simulation.trainee.vector(unprobed.model))
+        return simulation.trainee.vector(server.model)
+
+    fixed, searched = (np.linalg.norm(result(text) - result(Harmless())) for text in (attack, f"searched_{attack}"))
+    assert searched >= fixed * (1 - 1e-5)
+    assert searched > 0
+
+
+@pytest.mark.filterwarnings("ignore:The run diverged")
+@pytest.mark.parametrize("attack", ["scale", "gaussian", "ipm(10)"])
+def test_strong_attacks_break_the_mean_but_not_the_preset(attack):
+    mean, robust = (fm.simulate(strategy=s, attack=attack, rounds=20, lr=0.2).accuracy for s in ("mean", "robust"))
+    assert mean < 0.65 < 0.88 < robust
+
+
+def test_poisoned_data():
+    flipped = Simulation(Setup(attack="label_flip", attackers=["3"]))
+    changed = np.flatnonzero(flipped.fleet.labels != flipped.data.labels)
+    assert sorted(changed) == sorted(flipped.data.train.of(3))
+    assert set(flipped.fleet.labels[changed] + flipped.data.labels[changed]) == {9}
+    harmless, backdoor = (fm.simulate(attack=f"backdoor(share={s}, boost=3)", lr=0.3, rounds=30) for s in (0, 0.5))
+    assert harmless.final["attack_success"] < 0.2 < 0.8 < backdoor.final["attack_success"]
+    assert backdoor.accuracy > 0.8
