@@ -173,7 +173,7 @@ def test_an_optimiser_leaves_batch_norm_statistics_alone(face):
 
 
 def test_batch_norm_statistics_do_not_decide_krum(face):
-    models = [batch_norm(*pair) for pair in [(1.0, 100.0), (1.1, 300.0), (1.2, 500.0), (1.25, 700.0), (-5.0, 400.0)]]
+    models = [batch_norm(*pair) for pair in [(1.0, 370.0), (1.1, 380.0), (1.2, 420.0), (1.25, 430.0), (-5.0, 400.0)]]
     assert aggregated(face, face.ours.Krum(), models)[0] > 1
     assert flowers_result(face, face.flowers.Krum(), models) == -5
 

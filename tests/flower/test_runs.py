@@ -413,6 +413,22 @@ def test_a_subclass_that_changes_a_setting_between_rounds(face):
     assert_close(slowing(face.ours), slowing(face.flowers))
 
 
+def test_evaluating_another_model_does_not_make_it_the_global_one(tmp_path):
+    made = []
+
+    class Mine(Classic.ours.FedAvg):
+        def aggregate_fit(self, server_round, results, failures):
+            made.append(self)
+            best = min(results, key=lambda pair: self.evaluate(server_round, pair[1].parameters)[0])
+            return super().aggregate_fit(server_round, [best], failures)
+
+    outcome = Classic.run(
+        partial(Mine, checkpoints=tmp_path), initial(), clients := nodes(), 3, lambda _, m: m[0].sum()
+    )
+    made[0].evaluate(0, Classic.model(initial()))
+    assert_checkpoints_hold_what_was_sent(tmp_path, clients[0], outcome.model)
+
+
 def test_a_subclass_with_a_loop_of_its_own(tmp_path):
     class Mine(Messages.ours.FedYogi):
         def start(self, grid, arrays, rounds):

@@ -20,4 +20,4 @@ def main(grid, context):
         min_available_nodes=config["sites"],
     )
     torch.manual_seed(0)
-    strategy.start(grid, ArrayRecord(task.network(config).state_dict()), config["rounds"])
+    strategy.start(grid, ArrayRecord(task.network(config).state_dict()), config["rounds"], config["timeout"])

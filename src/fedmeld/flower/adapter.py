@@ -59,6 +59,7 @@ class Adapter(ABC):
         options |= {"buffers": buffers, "validate": validate, "trusted_update": trusted_update}
         self._run = Run(Strategy.of(strategy), None if checkpoints is None else Path(checkpoints), resume, options)
         self._announced: tuple[Server | None, int, Blobs] = None, 0, []
+        self._inside = False
         self._check_arguments(self._run.strategy)
 
     def _check_arguments(self, strategy: Strategy) -> None:
@@ -77,7 +78,16 @@ class Adapter(ABC):
         So we see what Flower really sends and gets, whether or not the subclass calls `super()`.
         """
         for name in names:
-            setattr(self, name, partial(getattr(self, f"_around_{name}"), getattr(self, name)))
+            setattr(self, name, partial(self._enter, getattr(self, f"_around_{name}"), getattr(self, name)))
+
+    def _enter(self, around: Callable[..., Any], method: Callable[..., Any], /, *given: Any, **named: Any) -> Any:
+        if self._inside:  # the subclass is calling, say to evaluate a candidate, and not Flower
+            return method(*given, **named)
+        self._inside = True
+        try:
+            return around(method, *given, **named)
+        finally:
+            self._inside = False
 
     @property
     def meld_server(self) -> Server | None:

@@ -1,33 +1,29 @@
 """One run of a `Server` under Flower's loop, in terms that fit both interfaces: blobs, node ids and replies."""
 
-from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from fedmeld.checkpoints.folder import rounds_in
-from fedmeld.errors import BudgetError, InvalidValueError, ModelError, RoundError, StrategyError, listing
+from fedmeld.errors import BudgetError, ModelError, RoundError, StrategyError, listing
 from fedmeld.flower import protocol
-from fedmeld.flower.blobs import Blobs, check_count, decode, encode
+from fedmeld.flower.blobs import Blobs, decode, encode
+from fedmeld.flower.intake import USE_SITE, check_works_on_a_mean, decoded, give_ids, usual_layout
 from fedmeld.flower.log import logger
 from fedmeld.flower.names import Names
 from fedmeld.flower.replies import Reply, loss_in
 from fedmeld.models.containers import Flat, rebuild
 from fedmeld.rounds.round import describe
+from fedmeld.server.instructions import Instructions
 from fedmeld.server.messages import Proposal, Update, summary
 from fedmeld.server.server import Server
-from fedmeld.server.setup import whole_counters
-from fedmeld.steps.averages import Mean
 from fedmeld.steps.base import Step
 from fedmeld.steps.clients import FedProx
 from fedmeld.strategy import Strategy
 
 MOST_EMPTY_ROUNDS = 3
-_USE_SITE = "train with fedmeld.flower.client.Site"
 
 
 class Merged(NamedTuple):
@@ -102,7 +98,7 @@ class Run:
         """Flower holds this model after so many rounds. Gives the one to go on with."""
         # A second loop is a second run, unless it starts from the first one's result.
         if not finished and self._advanced and (self.resume or not self.trained or model != self.model):
-            self.server, self.model, self._advanced = None, [], False
+            self.server, self.model, self._advanced, self._round = None, [], False, _Round()
         if model and not self.model:
             self._open(decode(model).container)
         elif self.server is None and self.checkpoints and self._resumable():  # with no initial model to compare
@@ -168,25 +164,14 @@ class Run:
             return None
         if self.server is None:
             raise self._no_base(steps[0])
-        names, distinct = self._names.of(nodes), dict[object, bytes]()
+        names = self._names.of(nodes)
         told = [self.server.instructions(names[node]) for node in nodes]
-        sent = []
-        for one in told if training else [replace(one, arrays={}) for one in told]:
-            # A control is as large as the model, and most clients are told the same.
-            key = tuple((name, a.tobytes() if a.size < 64 else id(a)) for name, a in one.arrays.items())
-            sent.append(distinct[key] if key in distinct else distinct.setdefault(key, bytes(one)))
-        return sent
-
-    def check_secure_aggregation(self) -> None:
-        steps = [*self.strategy.filters, self.strategy.rule, *(s for s in self.strategy.algorithms if s.reports)]
-        if blind := [step.name for step in steps if type(step) is not Mean]:
-            raise StrategyError(
-                f"Every result holds the same Parameters object, as under SecAgg+, which gives the strategy only "
-                f"the mean. {listing(blind)} must see each client's own update, and would do nothing."
-            )
+        return _as_bytes(told if training else [replace(one, arrays={}) for one in told])
 
     def merge(self, round: int, replies: Sequence[Reply], accept_failures: bool, secure: bool = False) -> Merged | None:
         """Compute the round, for `finish` to commit. None if nothing can be accepted."""
+        if secure:
+            check_works_on_a_mean(self.strategy)
         state, named = self._round, self._named(replies)
         drawn, state.proposal = state.secret and state.proposal is None, None  # a draw amplifies one release
         rejected = {name: reply.fault for name, reply in named if reply.fault}
@@ -194,8 +179,8 @@ class Run:
             faults = {str(reply.node or "a client"): str(reply.fault) for reply in replies if reply.failed}
             state.cause = f"accept_failures is False.{describe(faults)}"
             return None
-        models = self._decoded(named, rejected, secure)
-        if not self.model and models:
+        models = decoded(named, self.strategy, self.server.layout if self.server else None, rejected, secure)
+        if self.server is None and models:
             self._guess(models)
             self.catch_up(round - 1)
         invited = self._invited(named, replies, rejected)
@@ -222,12 +207,8 @@ class Run:
 
     def _named(self, replies: Sequence[Reply]) -> list[tuple[str, Reply]]:
         """The replies under their clients' names. A failure that gives no id stands for an invited, silent node."""
-        state, seen = self._round, set[str]()
-        for place, reply in enumerate(replies):
-            if state.asked is None or not (reply.node or reply.failed):  # mocks often have no id, or all the same
-                number = str(place).zfill(len(str(len(replies) - 1)))  # sorted by name, they keep their order
-                reply.node = f"{reply.node}#{number}" if reply.node in seen else reply.node or number
-                seen.add(reply.node)
+        state = self._round
+        give_ids(replies, configured=state.asked is not None)
         nodes = [reply.node for reply in replies if reply.node and not reply.failed]
         self._names.expect(self.strategy)
         if state.connected is not None and (self._just_loaded or not self._names.heard(nodes)):
@@ -250,37 +231,13 @@ class Run:
         # Privacy needs a size that was fixed beforehand. Otherwise a subclass may add results that it kept.
         return asked if self.strategy.privacy and self._round.asked is not None else asked | answered
 
-    def _decoded(
-        self, named: Sequence[tuple[str, Reply]], rejected: dict[str, str], secure: bool
-    ) -> list[tuple[str, Reply, Flat]]:
-        models = []
-        counted = next((step for step in self.strategy.algorithms if step.reports), None)
-        for name, reply in named:
-            if reply.fault:
-                continue
-            try:
-                if self.model:
-                    check_count(reply.model, len(self.model))
-                if counted and protocol.STEPS not in reply.notes:
-                    raise InvalidValueError(f"{counted.name} needs the client's help; {_USE_SITE}")
-                model = decode(reply.model)
-                if secure and self.server and len(reply.model) == len(self.model):  # the mean is all floats
-                    model = model._replace(tensors=whole_counters(self.server.layout, model.tensors))
-                models.append((name, reply, model))
-            except InvalidValueError as error:
-                rejected[name] = str(error)
-        return models
-
     def _guess(self, models: Sequence[tuple[str, Reply, Flat]]) -> None:
         """With no global model, the layout that most clients have stands in for it."""
         for step in self.strategy.steps:
             if step.needs_base and type(step) is not FedProx:
                 raise self._no_base(step)
-        layouts = [frozenset((n, t.shape, t.dtype) for n, t in zip(*flat[:2], strict=True)) for _, _, flat in models]
-        flat = models[layouts.index(Counter(layouts).most_common(1)[0][0])][2]
-        zeros = [np.zeros(tensor.shape, tensor.dtype) for tensor in flat.tensors]
         names = self._names
-        self._open(dict(zip(flat.names, zeros, strict=True)) if isinstance(flat.container, dict) else zeros, True)
+        self._open(usual_layout([model for _, _, model in models]), guessed=True)
         self._names = names
 
     @staticmethod
@@ -301,7 +258,7 @@ class Run:
                 "%s must run on the clients, and does nothing on %s unless they do its part themselves; %s.",
                 listing(step.name for step in self.strategy.algorithms),
                 "plain Flower clients" if self.strategy.privacy else listing(names),
-                _USE_SITE,
+                USE_SITE,
             )
 
     def _merged(self, proposal: Proposal, replies: Mapping[str, Reply], invited: bool) -> Merged:
@@ -366,6 +323,8 @@ class Run:
         if cause:
             logger.warning("Round %d accepted nothing, and the model is unchanged. %s", self.round + 1, cause)
             self._count_empty(cause)
+        if self._guessed:  # no round has confirmed that layout
+            self.server, self._guessed = None, False
         if self.server:
             self.server.skip(cause or "Nothing was aggregated.")
             self._advanced = True
@@ -399,3 +358,10 @@ def takes_all(sampler: Step) -> bool:
     """Whether its size is the share 1.0, which leaves the size of a round to Flower's arguments."""
     size = getattr(sampler, "size", None)
     return isinstance(size, float) and size == 1
+
+
+def _as_bytes(instructions: Sequence[Instructions]) -> list[bytes]:
+    """A control is as large as the model and most clients are told the same, so equal ones share their bytes."""
+    keys = [tuple(a.tobytes() if a.size < 64 else id(a) for a in told.arrays.values()) for told in instructions]
+    distinct = {key: bytes(told) for key, told in dict(zip(keys, instructions, strict=True)).items()}
+    return [distinct[key] for key in keys]

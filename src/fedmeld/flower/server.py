@@ -56,8 +56,6 @@ class MeldStrategy(Adapter, strategy.FedAvg):
         self, server_round: int, results: list[tuple[ClientProxy, FitRes]], failures: Failures
     ) -> tuple[Parameters | None, Metrics]:
         secure = len(results) > 1 and all(result.parameters is results[0][1].parameters for _, result in results)
-        if secure:
-            self._run.check_secure_aggregation()
         merged = self._run.merge(server_round, _replies(results, failures), self.accept_failures, secure)
         if merged is None:
             return None, {}
@@ -115,10 +113,13 @@ class MeldStrategy(Adapter, strategy.FedAvg):
         return loss, metrics
 
     def _around_evaluate(self, method: Method, server_round: int, parameters: Parameters) -> Any:
+        run = self._run
+        if server_round < run.round and not run.replays(server_round) and self._to_blobs(parameters) != run.model:
+            return method(server_round, parameters)  # the user's look at an earlier model
         model = self._see(server_round, parameters)
-        result = None if self._run.replays(server_round + 1) else method(server_round, model)
+        result = None if run.replays(server_round + 1) else method(server_round, model)
         if result is not None:
-            self._run.evaluated("server", numeric({**result[1], "loss": result[0]}))
+            run.evaluated("server", numeric({**result[1], "loss": result[0]}))
         return result
 
     def _instructed(self, pairs: list[tuple[ClientProxy, Ins]], training: bool) -> list[tuple[ClientProxy, Ins]]:
