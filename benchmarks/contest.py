@@ -155,7 +155,10 @@ def entries(x):
 
 
 def _attempt(peer, x, ours, cap, allowed):
-    seconds, result = best_time(partial(stopped_after, allowed, peer.run), lambda: peer.prepare(x), cap=cap)
+    try:
+        seconds, result = best_time(partial(stopped_after, allowed, peer.run), lambda: peer.prepare(x), cap=cap)
+    except RuntimeError as error:
+        raise MemoryError if "can't allocate memory" in str(error) else error from None  # torch's way to say so
     # Rounding may flip a tie between two values in a rare coordinate.
     return seconds, np.mean(np.abs(np.asarray(result) - ours) > 1e-5) < 1e-4
 
