@@ -41,6 +41,8 @@ def flatten(model: Model) -> Flat:
     """Take a model apart, copying no tensor."""
     if type(model) is np.ndarray:
         return Flat(SINGLE, [model], model)
+    if type(model) is list and set(map(type, model)) == {np.ndarray}:  # Flower's form, which comes by the thousand
+        return Flat(positions(len(model)), model.copy(), model, model)
     if isinstance(model, Flat):
         return model
     if isinstance(model, str | os.PathLike):

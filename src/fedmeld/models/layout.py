@@ -3,8 +3,8 @@
 import math
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
-from itertools import accumulate, groupby
-from operator import attrgetter
+from itertools import accumulate, chain, cycle, groupby
+from operator import attrgetter, eq
 
 import numpy as np
 
@@ -100,10 +100,11 @@ class Layout:
 
     def is_exactly(self, models: Sequence[Flat]) -> bool:
         """Whether all have our names in our order, our shapes and our dtypes. A quick test for many."""
-        tensors = [tensor for model in models for tensor in model.tensors]
+        tensors = list(chain.from_iterable(model.tensors for model in models))
         return (
             [model.names for model in models] == [self.names] * len(models)
-            and tuple(map(_shape, tensors)) == self.shapes * len(models)
+            # One shape at a time: holding them all would set off the garbage collector.
+            and all(map(eq, map(_shape, tensors), cycle(self.shapes)))
             and dtypes_of(tensors) == self.dtypes * len(models)
         )
 
