@@ -5,6 +5,7 @@ in memory for the comparison. Give a folder as the argument to keep the copies b
 """
 
 import math
+import os
 import shutil
 import subprocess
 import sys
@@ -71,19 +72,28 @@ def perplexity(folder):
 
 
 def speed(folders, scratch):
-    table = Table("30 × 135M bfloat16, warm page cache", "strategy", "in memory", "files to a folder", "rate", "ratio")
+    table = Table("30 × 135M bfloat16", "strategy", "page cache", "in memory", "files to a folder", "rate", "ratio")
     models = [read_model(folder) for folder in folders]
     size = sum(tensor.nbytes for model in models for tensor in model.values())
-    for strategy in ("mean", *STRATEGIES):
+
+    def compare(strategy, cache, runs):
         held, filed = math.inf, math.inf
-        for k in range(3):
+        for _ in range(runs):
             held = min(held, best_time(partial(fm.aggregate, models, strategy), most=1)[0])
-            output = scratch / f"timed{k}"
-            filed = min(filed, best_time(partial(fm.aggregate, folders, strategy, output=output), most=1)[0])
-            shutil.rmtree(output)
-        judged = {"target": "≤ 1.5×", "passed": filed <= 1.5 * held} if strategy in STRATEGIES else {}
-        rate = f"{size / filed / 1e9:.1f} GB/s"
-        table.row(strategy, duration(held), duration(filed), rate, f"{filed / held:.2f}×", **judged)
+            filed = min(filed, best_time(partial(fm.aggregate, folders, strategy, output=scratch / "timed"), most=1)[0])
+            shutil.rmtree(scratch / "timed")
+        judged = {"target": "≤ 1.5×", "passed": filed <= 1.5 * held} if strategy != "mean" and cache != "cold" else {}
+        rate = f"{size / filed / 1e9:.2g} GB/s"
+        table.row(strategy, cache, duration(held), duration(filed), rate, f"{filed / held:.2f}×", **judged)
+
+    for strategy in ("mean", *STRATEGIES):
+        compare(strategy, "warm from writing", 3)
+    for folder in folders:
+        with (folder / WEIGHTS).open("rb") as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+    compare("median", "cold", 1)
+    for strategy in STRATEGIES:
+        compare(strategy, "warm from reading", 3)
 
 
 def quality(original, folders, scratch):

@@ -1,6 +1,7 @@
 """Bringing tensors that kernels cannot address into memory, a page of coordinates at a time."""
 
 import threading
+import weakref
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -13,7 +14,6 @@ from fedmeld.models.budget import MB, budget, size_text
 from fedmeld.models.disk import FileTensor, read_ranges
 from fedmeld.models.tensors import FLOAT64, Array, Tensor, read_range
 
-_KEPT = 2  # threads take their jobs in order, so they work in the newest page or the one before
 _MOST_BYTES_A_ROW = 8 * 1024 * 1024
 _LEAST_ROWS = 8  # so that the base model's own pages take little of the budget
 _SCRATCH_A_THREAD = 8 * MB
@@ -31,11 +31,12 @@ class _Page:
         self.cells = pages.cells[:, self.first : last].copy()
         self.absent = pages.indirect[:, self.first : last].copy()
         self.arrays: list[Array] = []
+        self.complete = False
         self.turn = threading.Lock()
 
     def table(self, clients: Array) -> Table:
         with self.turn:
-            if self.absent[clients].any():
+            if not self.complete and self.absent[clients].any():
                 self._fetch(np.unique(clients))
         return Table(self.cells.take(clients, 0), self.starts, self)
 
@@ -52,6 +53,7 @@ class _Page:
         self.cells[rows, columns] = moved(cells_of(arrays), -lows * [array.itemsize for array in arrays])
         self.arrays += arrays
         self.absent[clients] = False
+        self.complete = not self.absent.any()
 
 
 class Pages:
@@ -67,7 +69,9 @@ class Pages:
         self.models, self.starts, self.cells, self.indirect = models, starts, cells, indirect
         self.size = int(starts[-1])
         self.length = span * _jobs_a_page(models, self.size, span)
-        self._recent: dict[int, _Page] = {}
+        self._live: weakref.WeakValueDictionary[int, _Page] = weakref.WeakValueDictionary()
+        self._held: dict[int, _Page] = {}
+        """Each thread's last page. A page leaves memory when the last thread moves on."""
         self._turn = threading.Lock()
 
     def windows(self, clients: Array, start: int, stop: int) -> Iterator[tuple[int, int, Table]]:
@@ -75,18 +79,19 @@ class Pages:
             yield start, stop, _Page(self, start, stop).table(clients)
             return
         for first, last in spans(start - start % self.length, stop, self.length):
-            yield max(first, start), last, self._page(first).table(clients)
+            page = self._page(first)
+            table = page.table(clients)
+            self._held[threading.get_ident()] = page  # only now, since unmapping the last one would hold up new maps
+            yield max(first, start), last, table
         if stop == self.size:
-            with self._turn:
-                self._recent.clear()
+            self._held.clear()
 
     def _page(self, start: int) -> _Page:
         with self._turn:
-            recent = self._recent  # which keeps a dropped page until the lock is free, since unmapping takes a while
-            if start not in recent:
-                page = _Page(self, start, min(start + self.length, self.size))
-                self._recent = dict([*recent.items(), (start, page)][-_KEPT:])
-            return self._recent[start]
+            page = self._live.get(start)
+            if page is None:
+                page = self._live[start] = _Page(self, start, min(start + self.length, self.size))
+            return page
 
 
 def _jobs_a_page(models: Sequence[Sequence[Tensor]], size: int, span: int) -> int:
@@ -96,7 +101,7 @@ def _jobs_a_page(models: Sequence[Sequence[Tensor]], size: int, span: int) -> in
     if not widths or not size:
         return 1
     threads = min(thread_count(), -(-size // span))
-    pages, column = _KEPT + threads, max(sum(widths), _LEAST_ROWS * max(widths))  # each thread may hold an old page
+    pages, column = 2 * threads, max(sum(widths), _LEAST_ROWS * max(widths))  # two a thread, as it moves on
     needed = pages * sum(widths) * min(span, size) + threads * min(_SCRATCH_A_THREAD, 32 * len(models) * size)
     if needed > budget.get():
         raise InvalidValueError(

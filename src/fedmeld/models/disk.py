@@ -41,6 +41,8 @@ class Source(ABC):
                 slack = offset % mmap.ALLOCATIONGRANULARITY
                 pages = mmap.mmap(file.fileno(), slack + length, access=mmap.ACCESS_READ, offset=offset - slack)
                 _maps.add(pages)
+                if hasattr(mmap, "MADV_SEQUENTIAL"):
+                    pages.madvise(mmap.MADV_SEQUENTIAL)
                 return np.frombuffer(pages, np.uint8, length, slack)
             content, done = np.empty(length, np.uint8), 0
             file.seek(offset)

@@ -2,7 +2,8 @@
 
 from bisect import bisect
 from collections.abc import Callable, Iterator, Sequence
-from itertools import pairwise
+from itertools import groupby, pairwise
+from operator import attrgetter
 
 import numpy as np
 
@@ -14,6 +15,7 @@ from fedmeld.models.tensors import FLOAT32, FLOAT64, Array, DType, Tensor, read_
 from fedmeld.steps.base import Context, Optimizer
 
 _CACHED_VALUES = 32 * 1024  # an optimiser's vectors and temporaries then stay in the cache
+_SPANS_A_WRITE = 4
 _STACKED_VALUES = 1024 * 1024
 
 Sink = Callable[[int, int, Array], None]
@@ -34,8 +36,8 @@ def _pieces(part: Part, runs: Sequence[Array], start: int, stop: int) -> list[tu
     return pieces
 
 
-def _pour(sink: Sink, part: Part, start: int, pieces: list[tuple[slice, Array]]) -> None:
-    for _, piece in pieces:
+def _pour(sink: Sink, part: Part, start: int, pieces: list[Array]) -> None:
+    for piece in pieces:
         while len(piece):
             tensor = int(np.searchsorted(part.starts, start, "right")) - 1
             begin, end = part.starts[tensor : tensor + 2].tolist()
@@ -67,7 +69,7 @@ def evaluate(point: Point, part: Part, sink: Sink | None = None) -> list[Array]:
     """The point, as new runs."""
     runs = [] if sink else part.allocate()
 
-    def fill(span: Span) -> None:
+    def fill(span: Span) -> list[tuple[slice, Array]]:
         pieces = _pieces(part, runs, *span)
         if len(pieces) == 1 and pieces[0][1].dtype in (FLOAT32, FLOAT64):
             point.write(*span, pieces[0][1])
@@ -75,10 +77,14 @@ def evaluate(point: Point, part: Part, sink: Sink | None = None) -> list[Array]:
             values = point.read(*span)
             for place, piece in pieces:
                 _assign(piece, values[place])
-        if sink:
-            _pour(sink, part, span[0], pieces)
+        return pieces
 
-    threads.run(fill, spans(0, part.size, point.span))
+    def pour(batch: Span) -> None:
+        assert sink is not None
+        pieces = [piece for span in spans(*batch, point.span) for _, piece in fill(span)]
+        _pour(sink, part, batch[0], [np.concatenate(list(run)) for _, run in groupby(pieces, attrgetter("dtype"))])
+
+    threads.run(pour if sink else fill, spans(0, part.size, point.span * (_SPANS_A_WRITE if sink else 1)))
     return runs
 
 
@@ -120,7 +126,7 @@ def advance(
         for place, piece in pieces:
             _assign(piece, values[place])
         if sink:
-            _pour(sink, part, start, pieces)
+            _pour(sink, part, start, [piece for _, piece in pieces])
 
     def job(span: Span) -> None:
         start, stop = span

@@ -120,12 +120,15 @@ class Writer:
     def put(self, name: str, start: int, values: Array) -> None:
         """Write the tensor's values from `start` on. They must have its dtype."""
         native = values if values.dtype.isnative else values.astype(values.dtype.newbyteorder())
+        offset = self._offsets[name] + start * values.itemsize
         with self._turn:
-            write_fully(self._file, self._offsets[name] + start * values.itemsize, native)
+            write_fully(self._file, offset, native)
             self._unsent = (self._unsent + values.nbytes) % _SENT_BYTES
             due = self._unsent < values.nbytes
         if due and hasattr(os, "posix_fadvise"):  # starts the disk writing now, so that the last sync is short
-            os.posix_fadvise(self._file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+            os.posix_fadvise(
+                self._file.fileno(), max(offset + values.nbytes - _SENT_BYTES, 0), _SENT_BYTES, os.POSIX_FADV_DONTNEED
+            )
 
     def __enter__(self) -> Self:
         return self
