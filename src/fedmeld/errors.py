@@ -38,6 +38,10 @@ class BudgetError(RoundError):
     """Another round would spend more privacy than the budget allows."""
 
 
+class DivergedError(RoundError):
+    """The new model or a step's state would not be finite."""
+
+
 class DataError(InvalidValueError):
     """A simulation's data cannot be read or dealt out."""
 

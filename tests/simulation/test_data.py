@@ -121,6 +121,7 @@ def table(tmp_path, text, name="data [1].csv", **settings):
         CLEAN,
         "\ufeff" + CLEAN.replace("\n", "\r\n").strip(),
         CLEAN.replace(",", "\t"),
+        CLEAN.replace("no\n", "no\r\n   \n", 1).replace("3.25", "３.２５"),
         CLEAN.replace(",", ";").replace(".", ",").replace("1200", "1.200"),
         CLEAN.replace(",", " , ").replace("dose", "DOSE").replace("no\n", "No\n", 1),
         CLEAN.replace("1200.5", '"1,200.5"').replace("-7", "−7").replace("rome,,", "rome,N/A,").replace(",,", ",?,"),
@@ -157,8 +158,9 @@ def test_parquet_and_odd_column_names(tmp_path):
         (CLEAN.replace("rome,-7", ",-7"), "data row 4, names no site"),
         (CLEAN.replace("oslo", "tromsø").encode("latin-1"), "UTF-8"),
         (CLEAN.encode("utf-16"), "UTF-8"),
+        (CLEAN + "rome,1,a,no,extra\n", "columns|header"),
     ],
-    ids=range(10),
+    ids=range(11),
 )
 def test_a_doubtful_table_gets_its_cause(tmp_path, text, message):
     with pytest.raises(fm.DataError, match=message):

@@ -64,6 +64,8 @@ def _read(path: Path, kind: type[Experiment], imports: Sequence[str]) -> dict[st
         raise InvalidValueError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
     except (ValueError, RecursionError) as error:
         raise InvalidValueError(f"{path} is not valid TOML: {error}.") from None
+    if not content or "" in content.values():
+        raise InvalidValueError(f"{path} is empty, or has an empty setting.")
     if isinstance(content.get(kind.name), dict):
         content = content.pop(kind.name) | {key: value for key, value in content.items() if not isinstance(value, dict)}
     settings = {key.lower().replace("-", "_"): value for key, value in content.items()}

@@ -63,7 +63,7 @@ def write_run(folder: Path, output: Path) -> tuple[Path, Verdict]:
 
 
 def _finding(client: dict[str, Any], by_influence: bool) -> str | None:
-    name, norm, influence = client["name"], client["norm"], client["influence"]
+    name, norm, influence = f"Client {client['name']}", client["norm"], client["influence"]
     if client["rejections"]:
         return f"{name} was rejected in {client['rejections']} of {client['replies']} rounds: {client['reason']}."
     if norm is not None and norm > 5:

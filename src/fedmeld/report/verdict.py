@@ -4,7 +4,6 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
-from fedmeld.comparison.cells import CLEAN
 from fedmeld.comparison.ranking import Ranking, Standing
 
 _SHARES = ("accuracy", "balanced_accuracy", "attack_success")
@@ -30,8 +29,8 @@ def table_of(ranking: Ranking, standings: Sequence[Standing], baselines: Mapping
         rounds = "never" if math.isinf(s.rounds_to_target) else f"{s.rounds_to_target:.0f}"
         figures = {
             "worst case": shown(s.worst) + spread,
-            "under": "no attack" if s.worst_attack == CLEAN else s.worst_attack,
             "no attack": shown(s.clean),
+            "worst attack": s.worst_attack,
             "worst tenth": shown(s.worst_tenth),
             "backdoor": formatter("attack_success")(s.attack_success),
             f"rounds to {shown(ranking.target)}": rounds,

@@ -11,7 +11,7 @@ import numpy as np
 from fedmeld.cohort.cohort import Cohort
 from fedmeld.cohort.matrix import NonFiniteError, Point
 from fedmeld.cohort.stored import Stored
-from fedmeld.errors import RoundError, StrategyError
+from fedmeld.errors import DivergedError, RoundError, StrategyError
 from fedmeld.kernels.threads import single_blas_thread
 from fedmeld.models.layout import Layout
 from fedmeld.models.tensors import Array, Tensor
@@ -277,4 +277,4 @@ def finite_or_refused() -> Iterator[None]:
     try:
         yield
     except NonFiniteError:
-        raise RoundError("The new model or a step's state would not be finite in the model's dtype.") from None
+        raise DivergedError("The new model or a step's state would not be finite in the model's dtype.") from None

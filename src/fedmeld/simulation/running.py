@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from fedmeld.checkpoints.folder import rounds_in
-from fedmeld.errors import BudgetError, CheckpointError, RoundError, warn
+from fedmeld.errors import BudgetError, CheckpointError, DivergedError, RoundError, warn
 from fedmeld.kernels.threads import single_blas_thread
 from fedmeld.progress import progress_bar
 from fedmeld.server.server import Server
@@ -142,9 +142,9 @@ class Runner:
             self._skipped = 0
         except BudgetError as error:
             return self._stopped(error)
+        except DivergedError:
+            return self._diverged("the new model would overflow")
         except RoundError as error:
-            if "not be finite" in str(error):
-                return self._diverged("the new model would overflow")
             self._staged, self._skipped = None, self._skipped + 1
             by_chance = self.setup.dropouts or self.simulation.strategy.sampler or self.simulation.callables()
             hopeless = self._skipped >= _MOST_SKIPPED or not by_chance

@@ -12,6 +12,7 @@ from fedmeld.simulation.data.table_files import key_of
 MISSING = frozenset({"", "na", "n/a", "n.a.", "#n/a", "<na>", "nan", "null", "?", "-", "–", "—", ".", "\\n"})
 
 _PLAIN = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?")
+_UNIT = re.compile(r" ?([$€£¥%]) ?")
 _STYLES = {  # by the decimal mark
     ".": re.compile(rf"{_PLAIN.pattern}|[+-]?[1-9]\d{{0,2}}([, ']\d{{3}})+(\.\d*)?"),
     ",": re.compile(r"[+-]?(\d+,?\d*|,\d+)(e[+-]?\d+)?|[+-]?[1-9]\d{0,2}([. ']\d{3})+(,\d*)?"),
@@ -58,10 +59,10 @@ def _numbers(part: Array, where: Where) -> Array | None:
         return part
     texts, codes = distinct(part)
     cells = ["" if key_of(text) in MISSING or key_of(text) == "none" else _bare(text) for text in texts]
-    units = {"".join(re.findall(r"[$€£¥%]", cell)) for cell in cells if cell}
+    units = {"".join(_UNIT.findall(cell)) for cell in cells if cell}
     if len(units - {""}) > 1 or units == {"", "%"}:
         return None
-    cells = [re.sub(r" ?[$€£¥%] ?", "", cell) for cell in cells]
+    cells = [_UNIT.sub("", cell) for cell in cells]
     readings = [
         np.array([float(re.sub(rf"[^\d{mark}e+-]", "", cell).replace(",", ".") or "nan") for cell in cells])
         for mark, style in _STYLES.items()
@@ -80,7 +81,7 @@ def _numbers(part: Array, where: Where) -> Array | None:
 
 def _refuse_stray_text(keys: Array, codes: Array, where: Where) -> None:
     """A typo must not silently turn a column of measurements into categories."""
-    numeric = np.array([bool(re.fullmatch(r"[$€£¥(−+-]* ?[\d.,' ]*\d(e[+-]?\d+)? ?[$€£¥%)]?", key)) for key in keys])
+    numeric = np.array([any(style.fullmatch(_UNIT.sub("", _bare(key))) for style in _STYLES.values()) for key in keys])
     if np.count_nonzero(numeric[codes]) > 0.5 * np.count_nonzero(keys[codes] != ""):
         odd = ~numeric & (keys != "")
         if not odd.any():

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fedmeld.errors import DataError, listing
+from fedmeld.errors import DataError, listing, warn
 from fedmeld.models.containers import positions
 from fedmeld.models.tensors import Array
 from fedmeld.simulation.data.partitions import IID, Partition, Sites
@@ -96,6 +96,9 @@ def _coded(labels: Array, task: str | None) -> tuple[Array, list[str]]:
         return labels.astype(np.float64), []
     if len(kinds) < 2 or len(kinds) > MOST_CLASSES or not repeated:
         raise DataError(f"The label has {len(kinds):,} values in {len(labels):,} rows: {listing(kinds.tolist())}.")
+    lone = kinds[np.bincount(codes) == 1]
+    if not numeric and 0 < len(lone) < len(labels) / 30:
+        warn(f"Only one row has the label {listing(lone.tolist())}. If that is a typo, it adds a class.")
     if labels.dtype.kind in "iu" and kinds[0] == 0 and kinds[-1] < MOST_CLASSES:  # a module's outputs stay in line
         return labels.astype(np.int64), list(positions(int(kinds[-1]) + 1))
     return codes, [f"{kind:g}" if numeric else kind for kind in kinds.tolist()]

@@ -1,8 +1,11 @@
 """One CSV or Parquet file, as columns of numbers or of text."""
 
 import glob
+import gzip
 import re
+import unicodedata
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,7 +22,7 @@ _OFFLINE = {"autoinstall_known_extensions": False, "autoload_known_extensions": 
 
 def key_of(name: str) -> str:
     """Names and categories match whatever their case and spacing."""
-    return " ".join(name.split()).casefold()
+    return " ".join(unicodedata.normalize("NFKC", name).split()).casefold()
 
 
 class Table(NamedTuple):
@@ -39,35 +42,47 @@ def read_table(path: Path, as_text: str | None) -> Table:
     if not path.stat().st_size:
         raise DataError(f"{path} is empty.")
     try:
-        with duckdb.connect(config=dict(_OFFLINE)) as database:
-            return _columns(database, path, as_text)
-    except (duckdb.Error, UnicodeError) as error:
-        raise DataError(f"Cannot read {path}: {_cause(str(error))}") from error
+        with duckdb.connect(config=dict(_OFFLINE)) as database, TemporaryDirectory() as scratch:
+            parquet = path.suffix.lower() in PARQUET
+            names = _open_parquet(database, path) if parquet else _open_csv(database, _tidied(path, Path(scratch)))
+            return _columns(database, path, names, as_text)
+    except UnicodeError:
+        raise DataError(f"{path} is not UTF-8 text. Save it as CSV (UTF-8).") from None
+    except (duckdb.Error, gzip.BadGzipFile, EOFError) as error:
+        ragged = "its rows do not all have the same number of columns, or a quote is left open."
+        cause = ragged if "sniffing" in str(error) else " ".join(str(error).splitlines()[:3])[:300]
+        raise DataError(f"Cannot read {path}: {cause}") from error
 
 
-def _cause(message: str) -> str:
-    if re.search(r"unicode|utf-?8|encoding", message, re.IGNORECASE) and "sniffing" not in message:
-        return "it is not UTF-8 text. Save it as CSV (UTF-8)."
-    if "sniffing" in message:
-        return "it is not UTF-8 text with the same number of columns in every row, or a quote is left open."
-    return " ".join(message.splitlines()[:3])[:300]
+def _tidied(path: Path, folder: Path) -> Path:
+    """A copy without blank lines or mixed line ends, from which DuckDB would guess the wrong dialect."""
+    opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
+    with opener(path, "rt", encoding="utf-8-sig") as lines, (folder / "table").open("w", encoding="utf-8") as copy:
+        copy.writelines(line for line in lines if not line.isspace())
+    return folder / "table"
 
 
-def _columns(database: Any, path: Path, as_text: str | None) -> Table:
-    pattern = glob.escape(str(path.absolute()))
-    if path.suffix.lower() in PARQUET:
-        rows = database.read_parquet(pattern, hive_partitioning=False)
-        names = rows.columns
-        database.register("cells", rows)
-    else:
-        # The header comes as a row, since DuckDB would rename columns that are empty or repeated.
-        rows = database.read_csv(pattern, header=False, all_varchar=True, hive_partitioning=False, comment="")
-        rows.to_table("whole")
-        top = database.sql("select * from whole limit 20").fetchall()
-        filled = [sum(bool(cell and cell.strip()) for cell in row) for row in top]
-        header = next((place for place, count in enumerate(filled) if count > min(1, max(filled) - 1)), 0)
-        names = [name or "" for name in top[header]] if top else []
-        database.execute(f"create view cells as select * from whole offset {header + 1}")
+def _open_parquet(database: Any, path: Path) -> list[str]:
+    """Make the view `cells`, and give its columns' names."""
+    rows = database.read_parquet(glob.escape(str(path.absolute())), hive_partitioning=False)
+    database.register("cells", rows)
+    return list(rows.columns)
+
+
+def _open_csv(database: Any, path: Path) -> list[str]:
+    """As `_open_parquet`. The header is read as a row, since DuckDB would rename empty or repeated columns."""
+    rows = database.read_csv(
+        glob.escape(str(path)), header=False, all_varchar=True, hive_partitioning=False, comment=""
+    )
+    rows.to_table("whole")
+    top = database.sql("select * from whole limit 20").fetchall()
+    filled = [sum(bool(cell and cell.strip()) for cell in row) for row in top]
+    header = next((place for place, count in enumerate(filled) if count > min(1, max(filled) - 1)), 0)  # past a title
+    database.execute(f"create view cells as select * from whole offset {header + 1}")
+    return [name or "" for name in top[header]] if top else []
+
+
+def _columns(database: Any, path: Path, names: list[str], as_text: str | None) -> Table:
     if len(names) > MOST_COLUMNS:
         raise DataError(f"{path} has {len(names):,} columns, and the limit is {MOST_COLUMNS:,}.")
 

@@ -76,7 +76,13 @@ def trainee_for(setup: Setup, data: Federation, strategy: Strategy) -> Trainee:
     model = resolved(setup.model)
     if isinstance(model, Architecture):
         return model.build(data, strategy, setup)
-    return _from_factory(model, data, strategy, setup) if callable(model) else Trainee(model, strategy, data.features)
+    if callable(model):
+        return _from_factory(model, data, strategy, setup)
+    if not (setup.train and setup.evaluate):
+        raise InvalidValueError(
+            "model must be linear, mlp, cnn, or a torch module or its factory. Plain arrays need train= and evaluate=."
+        )
+    return Trainee(model, strategy, data.features)
 
 
 def _from_factory(factory: Any, data: Federation, strategy: Strategy, setup: Setup) -> Trainee:
