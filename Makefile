@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: demo test lint unit bench
+.PHONY: demo test lint unit bench reference
 
 demo: $(INSTALLED)
 	$(BIN)/fedmeld demo
@@ -21,6 +21,9 @@ unit: $(INSTALLED)
 
 bench: $(INSTALLED)
 	$(BIN)/python -m benchmarks $(ONLY)
+
+reference: $(INSTALLED)
+	$(BIN)/python docs/make_reference.py > docs/reference.md
 
 # The peers' own pins clash with each other, so they come without their dependencies.
 $(INSTALLED): pyproject.toml requirements/dev.txt requirements/peers.txt

@@ -81,6 +81,12 @@ class Spec(Validated):
                 raise cls.error(f"The name {cls.name!r} is taken in {holder.__module__}; choose another.")
             cls.family.members[key] = cls
 
+    @classmethod
+    def usage(cls) -> str:
+        """Its arguments, with their defaults."""
+        fields = [(name, cls.__pydantic_fields__[name]) for name in cls.arguments()]
+        return ", ".join(name if field.is_required() else f"{name}={field.get_default()!r}" for name, field in fields)
+
     def text(self, defaults: bool = False) -> str:
         """Its text, with or without the arguments left at their defaults."""
         given = self.model_dump(mode="json", exclude_defaults=not defaults)
