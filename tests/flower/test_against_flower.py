@@ -167,9 +167,11 @@ def test_an_optimiser_leaves_batch_norm_statistics_alone(face):
     def clients():
         return [Node(k, lambda *_: batch_norm(1.0, 0.01)) for k in (1, 2)]
 
-    ours, flowers = both(face, "FedAvgM", {"server_momentum": 0.9}, clients, 2, batch_norm(0.0, 1.0))
-    assert ours.model[2] == pytest.approx(0.01)
-    assert (flowers.model[2] < 0).all()
+    def variance(face, module):
+        return face.run(partial(module.FedAvgM, server_momentum=0.9), batch_norm(0.0, 1.0), clients(), 2).model[2]
+
+    assert variance(face, face.ours) == pytest.approx(0.01)
+    assert (variance(Classic, Classic.flowers) < 0).all()  # the Message one of 1.25 raises on the counter
 
 
 def test_batch_norm_statistics_do_not_decide_krum(face):
