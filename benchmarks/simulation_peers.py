@@ -67,9 +67,9 @@ def flower(kind, net, times):
 
 
 def pfl(kind, net, times):
-    from pfl.aggregate import SimulatedBackend
+    from pfl.aggregate.simulate import SimulatedBackend
     from pfl.algorithm import FederatedAveraging, NNAlgorithmParams
-    from pfl.callback import TrainingProcessCallback
+    from pfl.callback.base import TrainingProcessCallback
     from pfl.data import FederatedDataset, get_user_sampler
     from pfl.data.dataset import Dataset
     from pfl.hyperparam import NNEvalHyperParams, NNTrainHyperParams

@@ -17,7 +17,7 @@ from fedmeld.errors import (
     StrategyError,
 )
 from fedmeld.server.instructions import Instructions
-from fedmeld.server.messages import Report, Update
+from fedmeld.server.messages import Proposal, Report, Update
 from fedmeld.server.server import Server
 from fedmeld.simulation.attacks import Attack
 from fedmeld.simulation.result import Run
@@ -45,7 +45,7 @@ __all__ = [
     "FedNova", "FedProx", "FedmeldError", "FedmeldWarning", "Filter", "FineTune", "Gate", "GeometricMedian",
     "HighestLoss", "HighestQuality", "Instructions", "InvalidValueError", "Keep", "Krum", "MeaMed", "Mean",
     "Median", "MoNNA", "ModelError", "Momentum", "MultiKrum", "Optimizer", "PerFedAvg", "Personal", "Point",
-    "Poisson", "PrivateMean", "Quality", "Report", "RoundError", "Rule", "Run", "Sampler", "Scaffold", "Server",
-    "Step", "Strategy", "StrategyError", "TrimmedMean", "Uniform", "Update", "Yogi", "aggregate", "compare",
-    "simulate",
+    "Poisson", "PrivateMean", "Proposal", "Quality", "Report", "RoundError", "Rule", "Run", "Sampler", "Scaffold",
+    "Server", "Step", "Strategy", "StrategyError", "TrimmedMean", "Uniform", "Update", "Yogi", "aggregate",
+    "compare", "simulate",
 ]  # fmt: skip

@@ -48,8 +48,9 @@ def test_choices_are_made_on_validation_rows(tmp_path):
 
 def test_equals_cannot_be_told_apart_and_an_error_ranks_lowest_first():
     assert "cannot be told apart from" in str(compared(strategies=["median", "trimmed_mean(3)"]))
-    ranking = compared(data="diabetes", lr=0.05).ranking
-    assert (ranking[0].strategy, ranking[0].worst < 70 < ranking[1].worst) == ("median", True)
+    errors = compared(data="diabetes", lr=0.1, rounds=8)
+    assert [standing.strategy for standing in errors.leaders] == ["median"]
+    assert max(errors.ranking[0].worst, errors.baselines["all data pooled"]) < 70 < errors.ranking[1].worst
 
 
 @pytest.mark.parametrize(
@@ -77,7 +78,8 @@ def test_only_missing_damaged_or_stale_cells_run(tmp_path):
 
     def shifted(by):
         source = "class Shifted(fm.Rule):\n def combine(self, c, _): return c.matrix().mean(axis=0) + offset()\n"
-        source += f"def offset(): return {by}"
+        source += "import argparse, functools\n@functools.cache\ndef offset(): return options.by\n"
+        source += f"options = argparse.Namespace(by={by})"
         exec(source, scope := {"fm": fm, "__name__": "__main__"})
         return ["mean", scope["Shifted"]()]
 

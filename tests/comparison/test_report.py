@@ -89,3 +89,17 @@ def test_the_pages_in_a_browser(comparison, run):
                 page.locator(".setting select").select_option(index=1)
                 assert "2 attackers" in page.locator("#settings > :visible").inner_text()
             assert events == [(folder / "report.html").as_uri()]
+
+
+@pytest.mark.filterwarnings("ignore:The run diverged")
+@pytest.mark.parametrize(
+    ("settings", "headline"),
+    [
+        ({"clients": 4, "strategy": "attention, mean", "attack": "label_flip", "rounds": 20}, "1 client needs a look"),
+        ({"clients": 10, "attack": "ipm(8)", "rounds": 8}, "The model is not learning, and 2 clients need a look"),
+        ({"clients": 10, "partition": "dirichlet", "rounds": 8}, "No client stands out"),
+    ],
+)
+def test_the_verdict_on_a_run(settings, headline, fedmeld):
+    fm.simulate(**settings, checkpoints="run")
+    assert fedmeld("report", "run")[1].startswith(headline)

@@ -166,7 +166,7 @@ def test_a_second_process_can_read_but_not_write(tmp_path, python):
 
 # Forked from one warm process, so that each kill costs milliseconds and lands among the writes.
 KILLED = """
-import os, random, signal, sys, time, warnings, numpy as np, fedmeld as fm
+import os, random, select, signal, sys, time, warnings, numpy as np, fedmeld as fm
 warnings.simplefilter("error", fm.FedmeldWarning)
 strategy = "private_mean(clip=1e9, noise_multiplier=0), momentum(beta=0)"
 fm.Server(np.zeros(9), strategy).step([np.ones(9)])
@@ -180,7 +180,8 @@ for _ in range(int(sys.argv[1])):
         while True:
             os.write(writer, b"%d " % server.step([server.model + 1]).round)
     os.close(writer)
-    time.sleep(random.uniform(0, 0.1))
+    select.select([reader], [], [], 30)  # one round first, however slow the machine
+    time.sleep(random.uniform(0, 0.05))
     os.kill(child, signal.SIGKILL)
     assert os.waitpid(child, 0)[1] == signal.SIGKILL
     with os.fdopen(reader) as pipe:

@@ -179,3 +179,11 @@ def test_one_file_for_each_site_with_test_files(tmp_path, rng):
     assert (data.names, data.classes, list(data.test.bounds)) == (["oslo", "rome"], ["0", "1"], [0, 30, 60])
     assert abs(data.features[data.train.rows].mean()) < 1e-6 < 20 < data.features[data.test.of(0)].mean()
     assert data.features[data.test.of(0)].mean() < data.features[data.test.of(1)].mean()
+
+
+def test_whole_numbers_are_classes_or_amounts(tmp_path, rng):
+    features, labels = rng.normal(size=(600, 2)), np.arange(600) % 40
+    assert [len(dealt((features, y)).classes) for y in (labels, labels + 18, labels % 5 * 10.0)] == [40, 0, 5]
+    with pytest.raises(fm.DataError, match="classes or amounts"):
+        dealt((features, labels.astype(float)))
+    assert table(tmp_path, CLEAN.replace("3.25", "3b"), categories="Dose").features.shape == (4, 7)

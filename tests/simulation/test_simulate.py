@@ -109,9 +109,10 @@ def test_ctrl_c_and_resuming_give_the_same_bits(strategy, moment, stored, tmp_pa
         patch.setattr(fm.Server, "step", interrupted_step)
         with pytest.raises(Interrupted) as caught:
             fm.simulate(**settings, checkpoints=tmp_path if stored else None)
-    if not stored:
-        caught.value.save(tmp_path)
-    resumed = fm.simulate(**settings, checkpoints=tmp_path, resume=True)
+    folder = tmp_path if stored and moment == "after" else tmp_path / "saved"
+    if folder != tmp_path:
+        caught.value.save(str(folder))
+    resumed = fm.simulate(**settings, checkpoints=folder, resume=True)
     assert [a.tobytes() for a in resumed.model.values()] == [a.tobytes() for a in whole.model.values()]
     assert without_times(resumed) == without_times(whole)
 

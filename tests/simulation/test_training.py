@@ -136,11 +136,39 @@ def test_scaffolds_control_is_the_mean_of_all_with_sampling_dropouts_and_straggl
 
 @pytest.mark.parametrize(
     ("last", "loss"),
-    [(nn.Identity(), None), (nn.Sigmoid(), lambda out, y: nn.functional.binary_cross_entropy(out[:, 0], y.float()))],
+    [
+        (nn.Identity(), nn.BCEWithLogitsLoss()),
+        (nn.Sigmoid(), None),
+        (nn.Sigmoid(), nn.BCELoss()),
+        (nn.Sigmoid(), lambda out, y: nn.functional.binary_cross_entropy(out[:, 0], y.float())),
+    ],
 )
 def test_a_module_with_one_output_for_two_classes(last, loss):
     run = fm.simulate("breast_cancer", model=lambda: nn.Sequential(nn.Linear(30, 1), last), loss=loss, rounds=5)
-    assert (run.metric, run.score > 0.9, run.final["loss"] < 0.4) == ("balanced_accuracy", True, True)
+    plain = fm.simulate("breast_cancer", model=lambda: nn.Linear(30, 1), rounds=5)
+    assert run.final == pytest.approx(plain.final, abs=1e-3)
+    assert (run.metric, run.score > 0.9) == ("balanced_accuracy", True)
+
+
+class Several(nn.Linear):
+    def forward(self, inputs):
+        return super().forward(inputs), inputs
+
+
+def test_torchs_own_loss_several_outputs_and_a_rate_beside_an_optimiser():
+    plain = fm.simulate("diabetes", model=nn.Linear, rounds=2, lr=0.03)
+    run = fm.simulate("diabetes", model=Several, loss=nn.MSELoss(), optimizer=torch.optim.SGD, rounds=2, lr=0.03)
+    assert run.final == pytest.approx(plain.final, rel=1e-5)
+
+
+@pytest.mark.filterwarnings("ignore:With .* clients a round")
+def test_noise_leaves_frozen_layers_alone():
+    net = nn.Sequential(
+        nn.Embedding(5, 4, sparse=True), nn.Linear(4, 4).requires_grad_(False), nn.Flatten(), nn.Linear(12, 2)
+    )
+    data = np.random.default_rng(0).integers(5, size=(100, 3)), np.arange(100) % 2
+    model = fm.simulate(data, model=net, strategy="private_mean(0.1)", rounds=2).model
+    assert [torch.equal(model[name], tensor) for name, tensor in net.state_dict().items()] == [0, 1, 1, 0, 0]
 
 
 def test_own_train_and_evaluate_on_plain_arrays():

@@ -294,3 +294,12 @@ def test_damaged_instructions_and_foreign_state_are_refused():
         fm.Instructions.from_bytes(b"junk")
     with pytest.raises(fm.StrategyError, match="another model"):
         fm.Client(state={"personal": np.zeros(2)}).fit(network(), batches(), "personal(1)")
+
+
+def test_a_loaders_inputs_reach_the_module_whole():
+    class Recurrent(nn.LSTM):
+        def forward(self, inputs):
+            assert inputs["sequence"].shape == (50, 8, 3)
+            return super().forward(inputs["sequence"])[0][-1]
+
+    assert fm.Client().fit(Recurrent(3, 2), [({"sequence": torch.randn(50, 8, 3)}, torch.arange(8) % 2)]).weight == 8

@@ -79,7 +79,9 @@ def cells_of(grid: Grid, source: Source) -> list[Cell]:
         shared["server_rows"] = min(
             max(len(source.labels) // 15, 1), 500
         )  # for all, so that all train on the same rows
-    shared["lr"] = grid.lr[0]
+    # What the user left unset must not override a torch optimiser's own settings.
+    unset = {"lr", "momentum", "weight_decay"} - grid.model_fields_set if callable(grid.optimizer) else set()
+    shared = {name: value for name, value in shared.items() if name != "lr" and name not in unset}
     common = identities(Setup(**shared)) | {"data": identity(source), "version": __version__}
     digests = {id(item): identity(item) for item in (*partitions.values(), *attacks.values())}
 
@@ -89,7 +91,7 @@ def cells_of(grid: Grid, source: Source) -> list[Cell]:
             sampled = (grid.sample or strategy.sampler) and 2 * count < clients
             strategy = with_f(strategy, count / clients if sampled else count)
         own = {"partition": partitions[partition], "attack": attacks.get(attack), "strategy": strategy}
-        own |= {"attackers": None if attack == CLEAN else count, "lr": lr, "seed": seed}
+        own |= {"attackers": None if attack == CLEAN else count, "seed": seed} | ({} if "lr" in unset else {"lr": lr})
         meant = {name: digests.get(id(value)) or identity(value) for name, value in own.items()}
         meant |= {} if label in strategies else {"strategy": label} | ({"partition": None} if label == POOLED else {})
         key = hashlib.blake2b(json.dumps(common | meant, sort_keys=True).encode(), digest_size=12).hexdigest()

@@ -67,13 +67,15 @@ def _both(simulation: Simulation, w: Array) -> dict[str, Scores]:
 
 
 def _pooled(simulation: Simulation) -> Result:
-    """One model that sees as many rows as all the clients together."""
+    """One model that sees as many rows as all the clients together, at its best on the validation rows."""
     setup, data = simulation.setup, simulation.data
     w, rows = simulation.trainee.vector(simulation.trainee.initial), np.sort(data.train.rows)
-    steps = setup.local_steps and setup.local_steps * min(len(data.names), _MOST_ALONE)
-    for round in range(setup.rounds):
+    steps, best = setup.local_steps and setup.local_steps * min(len(data.names), _MOST_ALONE), (-math.inf, w)
+    for round in range(1, setup.rounds + 1):
         w = simulation.fleet.train_on(rows, w, (setup.seed, round), local_steps=steps)
-    return _both(simulation, w)
+        if round % (setup.eval_every or 1) == 0 or round == setup.rounds:
+            best = max(best, (simulation.judge.merit(w, data.validation.rows), w), key=lambda pair: pair[0])
+    return _both(simulation, best[1])
 
 
 def _alone(simulation: Simulation) -> Result:

@@ -97,7 +97,7 @@ class Ranking:
         return value
 
     def leaders(self) -> list[Standing]:
-        """The best, and those that it cannot be told apart from: by a paired t-test at 95%, or by four rows."""
+        """The best, and those that it cannot be told apart from."""
         from scipy.special import stdtrit
 
         usable = [standing for standing in self.standings if standing.merit > -math.inf]
@@ -105,10 +105,19 @@ class Ranking:
 
         def close(other: Standing) -> bool:
             gaps = [best - merit for best, merit in zip(usable[0].merits, other.merits, strict=True)]
-            doubt = stdtrit(len(gaps) - 1, 0.975) * stdev(gaps) / math.sqrt(len(gaps)) if len(gaps) > 1 else 0
-            return bool(fmean(gaps) <= max(doubt, least))
+            if fmean(gaps) <= least:
+                return True
+            # A ruined strategy varies so much from seed to seed that a t-test alone would spare it.
+            if len(gaps) == 1 or min(gaps) > 0.05 * abs(self._gain(usable[0].merit)):
+                return False
+            return bool(fmean(gaps) <= stdtrit(len(gaps) - 1, 0.975) * stdev(gaps) / math.sqrt(len(gaps)))
 
         return list(filter(close, usable))
+
+    def _gain(self, merit: float) -> float:
+        """Over a constant answer."""
+        constant = self.results["constant"]["validation"]
+        return abs(merit) if constant is None else float(merit - self.sign * constant)
 
     def _merit(self, runs: Runs) -> float:
         merit = self.sign * _mean([self.value(cell, "validation") for cell in runs])
@@ -120,9 +129,7 @@ class Ranking:
             max(self._merit(attacks[CLEAN]) for rates in found.values() for attacks in rates.values())
             for found in cells.values()
         )
-        constant = self.results["constant"]["validation"]
-        start = best - abs(best) if constant is None else self.sign * constant
-        return float(f"{self.sign * (start + 0.95 * (best - start)):.3g}")
+        return float(f"{self.sign * (best - 0.05 * self._gain(best)):.3g}")
 
     def _baselines(self, cells: dict[str, dict[float, dict[str, Runs]]]) -> dict[str, float]:
         runs = {

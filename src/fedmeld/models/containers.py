@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from fedmeld.errors import ModelError
-from fedmeld.models.tensors import Array, Remote, Tensor, as_tensor, is_torch, read_whole, to_torch
+from fedmeld.models.tensors import Array, Remote, Tensor, as_tensor, is_torch, to_torch
 
 Model: TypeAlias = Any
 """An array, a list or (nested) dict of arrays, a torch module, or the path of a model file."""
@@ -64,13 +64,6 @@ def flatten(model: Model) -> Flat:
     if isinstance(model, Mapping) and len(set(names)) < len(names):
         raise ModelError(f"two tensors are both called {Counter(names).most_common(1)[0][0]!r}")
     return Flat(names, leaves if kinds == {np.ndarray} else list(map(as_tensor, leaves, names)), model, model)
-
-
-def detached(model: Model) -> Flat:
-    """As `flatten`, but copied: a generator may reuse its item's memory, or file, for the next."""
-    flat = flatten(model)
-    copies: list[Tensor] = [np.array(read_whole(tensor)) for tensor in flat.tensors]
-    return flat._replace(tensors=copies, source=copies)
 
 
 def _is_container(value: Any, depth: int = 0) -> bool:

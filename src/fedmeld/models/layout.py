@@ -11,7 +11,7 @@ import numpy as np
 from fedmeld.errors import MismatchError, ModelError, listing
 from fedmeld.models.containers import Flat, positions
 from fedmeld.models.roles import matching, usual_buffers
-from fedmeld.models.tensors import FLOAT32, FLOAT64, Array, DType, Tensor, is_floating, largest, read_whole
+from fedmeld.models.tensors import FLOAT32, FLOAT64, Array, DType, Tensor, chunks, is_floating, largest, read_whole
 
 Shape = tuple[int, ...]
 
@@ -208,14 +208,12 @@ def _check_supported(name: str, dtype: DType) -> None:
 
 def _holds(dtype: DType, tensor: Tensor) -> bool:
     if not is_floating(dtype):
-        values = read_whole(tensor)
         with np.errstate(invalid="ignore"):
-            return np.array_equal(values.astype(dtype), values)
+            return all(np.array_equal(values.astype(dtype), values) for values in chunks(tensor))
     if dtype == FLOAT64 or (is_floating(tensor.dtype) and largest(tensor.dtype) <= largest(dtype)):
         return True
-    values = read_whole(tensor)
-    extreme = max(float(values.max()), -float(values.min())) if values.size else 0.0
-    return not largest(dtype) < extreme < math.inf  # NaN and infinity get their own message later
+    extremes = (max(float(values.max()), -float(values.min())) for values in chunks(tensor))
+    return not any(largest(dtype) < extreme < math.inf for extreme in extremes)  # NaN and infinity are found later
 
 
 def _name_mismatch(given: Sequence[str], expected: Sequence[str]) -> str:

@@ -32,8 +32,8 @@ _SCALES = {  # the upper end of each shade, and its words
         (math.inf, "#2f7ab8", "over double"),
     ),
     "norm": (
-        (0.2, "#7a5af8", "under a fifth"), (2, "#c5dcef", "usual"), (5, "#fedf89", "over double"),
-        (math.inf, "#f79009", "over five times"),
+        (0.2, "#7a5af8", "under a fifth"), (2, "#c5dcef", "usual"), (3, "#fedf89", "over double"),
+        (math.inf, "#f79009", "over triple"),
     ),
 }  # fmt: skip
 _MOST_LETTERS = 34

@@ -10,11 +10,13 @@ from typing import Any
 from fedmeld.checkpoints.overview import overview
 from fedmeld.checkpoints.snapshot import unsealed
 from fedmeld.checkpoints.timeline import measures, timeline
+from fedmeld.errors import StrategyError
 from fedmeld.report import charts
 from fedmeld.report.files import PAGE, as_csv, page, write_all
 from fedmeld.report.svg import sheet
 from fedmeld.report.verdict import Verdict
 from fedmeld.simulation.store import SIMULATION
+from fedmeld.strategy import Strategy
 
 _MOST_CURVES = 12
 _MOST_FINDINGS = 8
@@ -66,7 +68,7 @@ def _finding(client: dict[str, Any], by_influence: bool) -> str | None:
     name, norm, influence = f"Client {client['name']}", client["norm"], client["influence"]
     if client["rejections"]:
         return f"{name} was rejected in {client['rejections']} of {client['replies']} rounds: {client['reason']}."
-    if norm is not None and norm > 5:
+    if norm is not None and norm > 3:
         return f"{name} sends updates {norm:.3g} times as long as the median."
     if norm is not None and norm < 0.01:
         return f"{name} hardly changes the model: its updates are {norm:.2g} times as long as the median."
@@ -75,9 +77,17 @@ def _finding(client: dict[str, Any], by_influence: bool) -> str | None:
     return None
 
 
+def _judges(text: str) -> bool:
+    """Whether influence says anything of a client's conduct. A plain mean's shares are only the clients' sizes."""
+    try:
+        strategy = Strategy.parse(text)
+    except StrategyError:  # it has a step of the user's
+        return True
+    return strategy.defends or bool(strategy.needs("validate"))
+
+
 def _verdict(run: dict[str, Any], clients: Sequence[dict[str, Any]], latest: dict[str, float]) -> Verdict:
-    # A mean's shares are only the clients' sizes, and say nothing of their conduct.
-    judges = run["strategy"].partition(", ")[0] != "mean" and ", mean" not in run["strategy"]
+    judges = _judges(run["strategy"])
     ranked = sorted(clients, key=lambda client: -client["oddness"])
     findings = list(filter(None, (_finding(client, judges) for client in ranked)))
     if findings:
@@ -87,6 +97,10 @@ def _verdict(run: dict[str, Any], clients: Sequence[dict[str, Any]], latest: dic
     sentences = findings[:_MOST_FINDINGS] + [f"And {len(findings) - _MOST_FINDINGS} more."] * (
         len(findings) > _MOST_FINDINGS
     )
+    losses = [values["loss"] for values in map(measures, run["history"]) if "loss" in values]
+    if len(losses) > 2 and losses[-1] >= losses[0]:
+        headline = "The model is not learning" + (f", and {headline}" if findings else "")
+        sentences.append(f"The loss went from {losses[0]:.4g} to {losses[-1]:.4g}.")
     if latest:
         sentences.append(f"At the last measure: {', '.join(f'{name} {value:.4g}' for name, value in latest.items())}.")
     if spent := run["privacy"]:

@@ -67,6 +67,8 @@ def verdict_of(ranking: Ranking) -> Verdict:
     sentences = [f"Its {metric} is {shown(best.clean)} without attack."]
     if len(best.by_attack) > 1:
         sentences = [f"Its {metric} is {shown(best.worst)} in the worst case, and {shown(best.clean)} without attack."]
+    if len({cell["lr"] for cell in ranking.results["cells"]}) > 1:
+        sentences.append(f"Its best rate for the clients is lr={best.lr:g}.")
     plain = next((s for s in ranking.standings if s.steps == "mean" and not s.failure), best)
     if plain is not best:
         sentences.append(

@@ -3,6 +3,7 @@
 import hashlib
 import inspect
 import os
+import pickle
 import types
 from collections.abc import Mapping
 from contextlib import suppress
@@ -25,7 +26,9 @@ def identities(setup: Setup) -> dict[str, Any]:
     """Those settings that say how to read the data count through the data that was read."""
     settings = dict(setup) | {"model": resolved(setup.model)}
     return {
-        name: identity(value) for name, value in settings.items() if name not in ("test", "label", "client", "ignore")
+        name: identity(value)
+        for name, value in settings.items()
+        if name not in ("test", "label", "client", "ignore", "categories")
     }
 
 
@@ -94,7 +97,11 @@ def _parts(value: Any) -> list[Any]:
                 cells.append(cell.cell_contents)
         return [value.__code__, value.__defaults__, value.__kwdefaults__, cells, used]
     if isinstance(value, type):
-        own = {name: member for name, member in vars(value).items() if not name.startswith(("__", "_abc", "model_"))}
+        own = {
+            name: member
+            for name, member in vars(value).items()
+            if not name.startswith(("__", "_abc", "model_config", "model_post_init"))
+        }
         return [value.__name__, value.__bases__, own, [vars(value).get(name) for name in ("__init__", "__call__")]]
     if isinstance(value, staticmethod | classmethod | types.MethodType):
         return [value.__func__, getattr(value, "__self__", None)]
@@ -107,7 +114,11 @@ def _parts(value: Any) -> list[Any]:
         return [value.__name__] if is_installed(value) else [own]
     if isinstance(value, Source | Spec) or is_torch(value, "Module") or not is_installed(type(value)):
         return [type(value), getattr(value, "__dict__", None)]
-    return [type(value), getattr(value, "__name__", None)]
+    if hasattr(value, "__wrapped__"):  # by a cache or a compiler
+        return [value.__wrapped__]
+    with suppress(Exception):  # whatever cannot be pickled counts by its type
+        return [pickle.dumps(value)]
+    return [type(value)]
 
 
 def _names(code: types.CodeType) -> list[str]:

@@ -66,10 +66,6 @@ class Metric(NamedTuple):
     name: str
     measure: Measure
 
-    @property
-    def sign(self) -> int:
-        return sign_of(self.name)
-
 
 def sign_of(name: str) -> int:
     """1 if higher is better, and -1 if the name is that of a loss or an error."""

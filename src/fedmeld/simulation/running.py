@@ -1,5 +1,6 @@
 """`simulate`: taking a simulation through its rounds, with evaluations, checkpoints and resuming."""
 
+import logging
 import math
 import os
 from collections.abc import Callable, Sequence
@@ -32,7 +33,7 @@ _BLOWN_UP = 20
 class Interrupted(KeyboardInterrupt):
     """Ctrl-C during a simulation. `run` holds the finished rounds, and `save(folder)` makes them resumable."""
 
-    def __init__(self, run: Run, save: Callable[[Path], None]) -> None:
+    def __init__(self, run: Run, save: Callable[[str | os.PathLike[str]], None]) -> None:
         super().__init__(f"after round {run.server.round}; this exception's `run` holds the finished rounds")
         self.run, self.save = run, save
 
@@ -100,6 +101,9 @@ class Runner:
         self.server = simulation.server
 
     def run(self, advance: Callable[[int, int], None] = lambda *_: None) -> Run:
+        # Rejections are in the history. Without a handler, logging would print each one.
+        logger, quiet = logging.getLogger("fedmeld"), logging.NullHandler()
+        logger.addHandler(quiet)
         try:
             with np.errstate(all="ignore"), single_blas_thread():
                 return self._rounds(advance)
@@ -107,13 +111,15 @@ class Runner:
             self._commit()
             raise Interrupted(self._result(stopped="was interrupted."), self.save) from None
         finally:
+            logger.removeHandler(quiet)
             self.server.close()
 
-    def save(self, folder: Path) -> None:
+    def save(self, place: str | os.PathLike[str]) -> None:
+        folder = Path(place)
+        self.server.save(folder)  # first, since it refuses a folder that holds another run
         self._describe(folder)
-        if self.simulation.strategy.algorithms and not self.log:
+        if self.simulation.strategy.algorithms:
             StateLog(folder).write(self.server.round, self.simulation.fleet.states)
-        self.server.save(folder)
 
     def _rounds(self, advance: Callable[[int, int], None]) -> Run:
         setup, server, simulation = self.setup, self.server, self.simulation

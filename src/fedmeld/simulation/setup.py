@@ -13,7 +13,7 @@ Names = Annotated[tuple[str, ...], BeforeValidator(lambda value: [value] if isin
 
 
 _SINGULARS = {"strategies": "strategy", "attacks": "attack", "partitions": "partition"}
-REPEATED = ("data", "test", "ignore", *_SINGULARS)
+REPEATED = ("data", "test", "ignore", "categories", *_SINGULARS)
 """The settings whose flag may be given several times."""
 
 
@@ -36,6 +36,7 @@ class Experiment(Plan):
     label: str | None = setting(None, "A table's column to predict.")
     client: str | None = setting(None, "A table's column that names each row's site.")
     ignore: Names = setting((), "A table's columns to leave out.")
+    categories: Names = setting((), "A table's columns whose numbers are categories, such as postcodes.")
     test: Any = setting(None, "Test data, in the same form as the data. By default a stratified split.")
     test_share: Annotated[float, Field(gt=0, lt=1)] | None = setting(None, "The share held out. By default 0.2.")
     task: Literal["classification", "regression"] | None = setting(None, "classification or regression.")

@@ -50,10 +50,15 @@ def strategy_for(setup: Setup) -> Strategy:
     strategy = Strategy.of(setup.strategy)
     if setup.sample is not None and strategy.sampler:
         raise StrategyError(f"The strategy samples with {strategy.sampler.name}, so leave out `sample`.")
-    steps = list(strategy.steps)
-    if (privacy := strategy.privacy) and privacy.insecure_noise_seed is None:
-        steps[steps.index(privacy)] = privacy.model_copy(update={"insecure_noise_seed": setup.seed})
-    return Strategy(*([] if setup.sample is None else [Uniform(size=setup.sample)]), *steps)
+    if strategy.privacy and strategy.privacy.insecure_noise_seed is None:
+        strategy = _with_privacy(strategy, insecure_noise_seed=setup.seed)
+    return strategy if setup.sample is None else Strategy(Uniform(size=setup.sample), strategy)
+
+
+def _with_privacy(strategy: Strategy, **settings: Any) -> Strategy:
+    return Strategy(
+        *(step.model_copy(update=settings) if step is strategy.privacy else step for step in strategy.steps)
+    )
 
 
 def needs_server_rows(strategy: Strategy) -> bool:
@@ -70,6 +75,8 @@ class Simulation:
         self.attack = None if setup.attack in (None, "none") else one(setup.attack, Attack)
         self.data = data or federate(setup, needs_server_rows(self.strategy))
         self.trainee = trainee_for(setup, self.data, self.strategy)
+        if self.trainee.frozen and not self.trainee.has_statistics:
+            self.strategy = _with_privacy(self.strategy, freeze_buffers=True)
         self.judge = Judge(setup, self.data, self.trainee, self.attack)
         self.fleet = Fleet(setup, self.data, self.trainee, self.strategy.algorithms)
         self.places = {name: place for place, name in enumerate(self.data.names)}
@@ -91,10 +98,8 @@ class Simulation:
         return {f.__name__: f for f in (validate, trusted_update) if self.strategy.needs(f.__name__)}
 
     def new_server(self, **keywords: Any) -> Server:
-        population, seed = len(self.data.names), self.setup.seed
-        return Server(
-            self.trainee.initial, self.strategy, population=population, seed=seed, **self.callables(), **keywords
-        )
+        keywords |= {"population": len(self.data.names), "seed": self.setup.seed, "buffers": self.trainee.frozen}
+        return Server(self.trainee.initial, self.strategy, **self.callables(), **keywords)
 
     def replies(self) -> Replies:
         """What the invited clients send in the next round."""

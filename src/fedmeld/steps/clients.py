@@ -47,7 +47,6 @@ class Block(ABC):
     shared: slice
     """The part of a vector that the server's strategy merges."""
     round: int
-    lr: float
     states: Sequence[State]
     """What each client keeps between rounds. Replace entries to change them."""
     told: Sequence[State]

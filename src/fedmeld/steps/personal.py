@@ -68,7 +68,8 @@ class FineTune(ClientAlgorithm):
     personalises = True
 
     def personalise(self, block: Block, w: Array) -> Array:
-        return block.train(w, epochs=self.epochs, local_steps=None, lr=self.lr or block.lr).w
+        rate: dict[str, Any] = {"lr": self.lr} if self.lr else {}
+        return block.train(w, epochs=self.epochs, local_steps=None, **rate).w
 
 
 class Ditto(ClientAlgorithm):

@@ -19,6 +19,7 @@ class Batch(NamedTuple):
     """One batch for each of a block's first clients."""
 
     inputs: Any
+    """An array with an axis of clients and one of rows, or a list with each client's batch as it came."""
     targets: Any
     counts: Array
     """Each client's rows. Any beyond are padding."""

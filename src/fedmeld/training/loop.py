@@ -43,7 +43,7 @@ class Clients(Block):
         told: Sequence[State],
     ) -> None:
         self.learner, self.feed, self.plan, self.algorithms = learner, feed, plan, algorithms
-        self.round, self.states, self.told, self.lr = round, states, told, plan.lr
+        self.round, self.states, self.told = round, states, told
         self.packing, self.shared, self.lost_state = learner.packing, learner.packing.shared, [False] * len(states)
         self.start = np.broadcast_to(model, (len(states), len(model)))
         if model[self.packing.local].size:
@@ -118,7 +118,7 @@ class Clients(Block):
             return BuiltIn(plan, self.learner, w)
         from fedmeld.training.torch_learner import FromFactory
 
-        return FromFactory(plan.optimizer, self.learner, w)
+        return FromFactory(plan, self.learner, w)
 
 
 def correct(algorithms: Sequence[ClientAlgorithm], gradient: Vectors, w: Vectors, held: Mapping[str, Vectors]) -> None:

@@ -1,6 +1,6 @@
 """Gradients of any torch module, for a block of clients at once where `torch.func.vmap` can run it."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from itertools import groupby
 from typing import Any
@@ -13,28 +13,20 @@ from fedmeld.errors import InvalidValueError
 from fedmeld.models.tensors import Array
 from fedmeld.steps.clients import Vectors
 from fedmeld.training.learner import Batch, Learner
+from fedmeld.training.losses import Loss, are_probabilities, loss_of, main_output
 from fedmeld.training.optimizers import LocalOptimizer, Pace
 from fedmeld.training.packing import Packing
-
-Loss = Callable[[Any, Any], Any]
-
-
-def usual_loss(outputs: Any, targets: Any) -> Any:
-    """Cross-entropy for integer targets (binary for a single output), and else the mean squared error."""
-    if targets.is_floating_point():
-        return torch.nn.functional.mse_loss(outputs.reshape(targets.shape), targets.to(outputs.dtype))
-    if outputs.numel() == targets.numel():
-        logits = outputs.reshape(targets.shape)
-        return torch.nn.functional.binary_cross_entropy_with_logits(logits, targets.to(outputs.dtype))
-    return torch.nn.functional.cross_entropy(outputs, targets.long())
+from fedmeld.training.plan import Plan
 
 
 class TorchLearner(Learner):
     """Runs the module with the block's tensors in place of its own, which it leaves as they are."""
 
     def __init__(self, module: Any, packing: Packing, loss: Loss | None = None) -> None:
-        self.module, self.packing, self.loss = module, packing, loss or usual_loss
+        self.module, self.packing, self.loss = module, packing, loss
         self.batched, self.draws = False, True
+        self.probabilities: bool | None = None
+        """Whether the outputs are, once that is known."""
         own = module.state_dict(keep_vars=True)
         self.tensors = [own[name] for name in packing.names]
         self.device = self.tensors[0].device
@@ -78,9 +70,20 @@ class TorchLearner(Learner):
 
     def outputs(self, w: Array, inputs: Array) -> Array:
         """What one model makes of these rows, in evaluation mode."""
+        return self.fetch(main_output(self._evaluated(w, inputs)).float())
+
+    def mean_loss(self, w: Array, inputs: Array, targets: Array) -> float:
+        outputs = self._evaluated(w, inputs)
+        return float(loss_of(outputs, self._tensor(targets), self.loss, bool(self.probabilities)))
+
+    def gives_probabilities(self, inputs: Array) -> bool:
+        with torch.enable_grad(), mode(self.module, training=False):
+            return are_probabilities(self.module(self._tensor(inputs)))
+
+    def _evaluated(self, w: Array, inputs: Array) -> Any:
         with torch.no_grad(), mode(self.module, training=False):
             named = self._named(self._cast(self.packing.split(self.place(w.copy()))))
-            return self.fetch(functional_call(self.module, named, self._tensor(inputs)).float())
+            return functional_call(self.module, named, self._tensor(inputs))
 
     def _differentiate(self, w: Any, inputs: Any, targets: Any, out: Any) -> Any:
         views = self.packing.split(w)
@@ -89,20 +92,23 @@ class TorchLearner(Learner):
             tensors[index] = tensors[index].clone()
         for index in self.parameters:
             tensors[index] = tensors[index].detach().requires_grad_()
-        loss_of = vmap(self._loss_of, randomness="different") if w.ndim > 1 else self._loss_of
+        forward = vmap(self._loss_of, randomness="different") if w.ndim > 1 else self._loss_of
         with torch.enable_grad():
-            loss = loss_of(self._named(tensors), inputs, targets)
+            loss = forward(self._named(tensors), inputs, targets)
             found = torch.autograd.grad(loss.sum(), [tensors[index] for index in self.parameters], allow_unused=True)
         gradients = dict(zip(self.parameters, found, strict=True))
         for view, target, source in zip(views, self.packing.split(out), self.sources, strict=True):
-            target.zero_() if gradients.get(source) is None else target.copy_(gradients[source])
+            target.zero_() if gradients.get(source) is None else target.copy_(gradients[source].to_dense())
             if source in self.statistics:
                 view.copy_(tensors[source])
         return loss.detach()
 
     def _loss_of(self, named: dict[str, Any], inputs: Any, targets: Any) -> Any:
         tied = len(self.distinct) < len(self.tensors)
-        return self.loss(functional_call(self.module, named, inputs, tie_weights=tied), targets).mean()
+        outputs = functional_call(self.module, named, inputs, tie_weights=tied)
+        if self.probabilities is None:
+            self.probabilities = self.loss is None and are_probabilities(outputs)
+        return loss_of(outputs, targets, self.loss, self.probabilities)
 
     def _cast(self, views: Sequence[Any]) -> list[Any]:
         return [view.to(own.dtype) for view, own in zip(views, self.tensors, strict=True)]
@@ -111,13 +117,19 @@ class TorchLearner(Learner):
         return {self.packing.names[index]: tensors[index] for index in self.distinct}
 
     def _rows(self, data: Any, clients: int | slice, rows: int) -> Any:
-        return self._tensor(data[clients][:rows] if isinstance(clients, int) else data[clients, :rows])
+        return self._tensor(data[clients, :rows] if isinstance(data, np.ndarray) else data[clients])
 
     def _tensor(self, data: Any) -> Any:
+        """On the module's device and in its precision, also inside a dict, list or tuple."""
+        if isinstance(data, Mapping):
+            return {key: self._tensor(value) for key, value in data.items()}
+        if type(data) in (list, tuple):
+            return type(data)(map(self._tensor, data))
         if isinstance(data, np.ndarray):
             data = torch.from_numpy(data if data.flags.writeable else data.copy())
-        own = self.tensors[self.parameters[0]]
-        return data.to(self.device, own.dtype if data.is_floating_point() else None)
+        if not torch.is_tensor(data):
+            return data
+        return data.to(self.device, self.tensors[self.parameters[0]].dtype if data.is_floating_point() else None)
 
     @contextmanager
     def seeded(self, seed: int) -> Iterator[None]:
@@ -176,13 +188,17 @@ class Watched(LocalOptimizer):
 
 
 class FromFactory(Watched):
-    """The user's optimiser, on the parameters of a block of one."""
+    """The user's optimiser, on the parameters of a block of one. Settings given beside it override its own."""
 
-    def __init__(self, factory: Callable[[list[Any]], Any], learner: Learner, w: Any) -> None:
+    def __init__(self, plan: Plan, learner: Learner, w: Any) -> None:
         if not isinstance(learner, TorchLearner):
             raise InvalidValueError("A torch optimiser needs a torch module. Other models take 'sgd' or 'adam'.")
         self.learner, self.views = learner, learner.packing.split(w[0])
-        super().__init__(factory([self.views[index].requires_grad_() for index in learner.parameters]))
+        optimizer = plan.optimizer([self.views[index].requires_grad_() for index in learner.parameters])
+        for name in plan.model_fields_set.intersection(("lr", "momentum", "weight_decay")):
+            for group in optimizer.param_groups:
+                group[name] = getattr(plan, name)
+        super().__init__(optimizer)
 
     def step(self, w: Vectors, gradient: Vectors) -> None:
         gradients = self.learner.packing.split(gradient[0])

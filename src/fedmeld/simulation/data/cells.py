@@ -29,18 +29,20 @@ def distinct(cells: Array) -> tuple[list[str], Array]:
     return list(places), codes
 
 
-def meaning(parts: Sequence[Array], where: Where) -> Array:
+def meaning(parts: Sequence[Array], where: Where, categorical: bool) -> Array:
     """A column from several files: float64 with NaN where missing, or text with "" where missing."""
-    offsets = np.cumsum([0, *map(len, parts)]).tolist()
-    numbers = [
-        _numbers(part, lambda row, first=first: where(first + row))  # type: ignore[misc]
-        for part, first in zip(parts, offsets, strict=False)
-    ]
-    if len(found := [part for part in numbers if part is not None]) == len(parts):
-        return np.concatenate(found)
+    numbers: list[Array] = []
+    for part in () if categorical else parts:
+        found = _numbers(part, lambda row: where(sum(map(len, numbers)) + row))
+        if found is None:
+            break
+        numbers.append(found)
+    if len(numbers) == len(parts):
+        return np.concatenate(numbers)
     texts, codes = distinct(np.concatenate([_as_text(part) for part in parts]))
     keys = np.array(["" if key in MISSING else key for key in map(key_of, texts)], object)
-    _refuse_stray_text(keys, codes, where)
+    if not categorical:
+        _refuse_stray_text(keys, codes, where)
     merged: Array = keys[codes]
     return merged
 
@@ -89,5 +91,5 @@ def _refuse_stray_text(keys: Array, codes: Array, where: Where) -> None:
         row = int(odd[codes].argmax())
         raise DataError(
             f"{where(row)} holds {keys[codes[row]]!r:.40} among numbers that are written otherwise. "
-            "Correct it, empty it if the value is missing, or ignore the column."
+            "Correct it, empty it if the value is missing, or list the column in categories or ignore."
         )

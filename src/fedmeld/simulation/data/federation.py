@@ -88,9 +88,10 @@ def federate(setup: Setup, server_holds_rows: bool) -> Federation:
 def _coded(labels: Array, task: str | None) -> tuple[Array, list[str]]:
     numeric = labels.dtype.kind in "fiu"
     kinds, codes = np.unique(labels if numeric else labels.astype(str), return_inverse=True)
-    few = len(kinds) <= 2 or (len(kinds) <= _FEW_NUMBERS and numeric and (kinds == kinds.round()).all())
     repeated = len(kinds) <= max(len(labels) / 2, _FEW_NUMBERS)
-    if task == "regression" or (task is None and numeric and not (few or (labels.dtype.kind != "f" and repeated))):
+    if numeric and task is None and len(kinds) > 2:
+        task = _task_of(kinds, repeated)
+    if task == "regression":
         if not numeric:
             raise DataError(f"Regression needs numbers as labels, not {listing(kinds.tolist())}.")
         return labels.astype(np.float64), []
@@ -102,6 +103,21 @@ def _coded(labels: Array, task: str | None) -> tuple[Array, list[str]]:
     if labels.dtype.kind in "iu" and kinds[0] == 0 and kinds[-1] < MOST_CLASSES:  # a module's outputs stay in line
         return labels.astype(np.int64), list(positions(int(kinds[-1]) + 1))
     return codes, [f"{kind:g}" if numeric else kind for kind in kinds.tolist()]
+
+
+def _task_of(kinds: Array, repeated: bool) -> str:
+    """For labels that are numbers, with these distinct values."""
+    whole = bool((kinds == kinds.round()).all())
+    if whole and len(kinds) <= _FEW_NUMBERS:
+        return "classification"
+    if not (whole and repeated and kinds[0] in (0, 1) and kinds[-1] - kinds[0] == len(kinds) - 1):
+        return "regression"
+    if kinds.dtype.kind == "f" or kinds[0]:
+        raise DataError(
+            f"The labels {kinds[0]:g} to {kinds[-1]:g} could be classes or amounts. "
+            "Set task to classification or regression."
+        )
+    return "classification"
 
 
 def _strata(labels: Array, classes: Sequence[str]) -> Array:

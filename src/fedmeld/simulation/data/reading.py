@@ -33,11 +33,11 @@ def read_source(setup: Experiment) -> Source:
     elif _are_paths(data):
         if test is not None and not _are_paths(test):
             raise DataError("The test data of a table must be a table too.")
-        return read_tables(_files(data), [] if test is None else _files(test), setup.label, setup.client, setup.ignore)
+        return read_tables(_files(data), [] if test is None else _files(test), setup)
     else:
         source = _in_memory(data)
-    if setup.label or setup.client or setup.ignore:
-        raise DataError("label, client and ignore name columns, so they go only with CSV or Parquet files.")
+    if setup.label or setup.client or setup.ignore or setup.categories:
+        raise DataError("label, client, ignore and categories name columns, so they go only with CSV or Parquet files.")
     if test is not None and (source.tested is not None or _are_paths(test)):
         raise DataError("test goes with tables, or with arrays and torch datasets, in the same form as the data.")
     return source if test is None else source.with_test(_in_memory(test))

@@ -4,6 +4,7 @@ import glob
 import gzip
 import re
 import unicodedata
+from collections.abc import Container
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
@@ -33,8 +34,8 @@ class Table(NamedTuple):
     """By key: float64 with NaN for an empty cell if every cell is a plain number, and else the cells' text."""
 
 
-def read_table(path: Path, as_text: str | None) -> Table:
-    """The column `as_text` stays as it is written, whatever it holds."""
+def read_table(path: Path, as_text: Container[str]) -> Table:
+    """The columns `as_text` stay as they are written, whatever they hold."""
     import duckdb
 
     if path.suffix.lower() in (".xlsx", ".xls", ".ods", ".numbers"):
@@ -82,7 +83,7 @@ def _open_csv(database: Any, path: Path) -> list[str]:
     return [name or "" for name in top[header]] if top else []
 
 
-def _columns(database: Any, path: Path, names: list[str], as_text: str | None) -> Table:
+def _columns(database: Any, path: Path, names: list[str], as_text: Container[str]) -> Table:
     if len(names) > MOST_COLUMNS:
         raise DataError(f"{path} has {len(names):,} columns, and the limit is {MOST_COLUMNS:,}.")
 
@@ -102,7 +103,7 @@ def _columns(database: Any, path: Path, names: list[str], as_text: str | None) -
         return dict(zip(keys, database.sql(f"select {query} from cells").fetchnumpy().values(), strict=True))
 
     columns = select("if(coalesce(?, '') = '', 'nan', coalesce(try_cast(? as double), 'inf'))::double", list(places))
-    if texts := [key for key, values in columns.items() if key == as_text or np.isinf(values).any()]:
+    if texts := [key for key, values in columns.items() if key in as_text or np.isinf(values).any()]:
         columns |= select("coalesce(?, '')", texts)
     used = np.any([values != "" if key in texts else ~np.isnan(values) for key, values in columns.items()], axis=0)
     if not used.any():

@@ -11,20 +11,24 @@ from fedmeld.models.tensors import Array
 from fedmeld.simulation.data.cells import Where, distinct, meaning
 from fedmeld.simulation.data.source import Source
 from fedmeld.simulation.data.table_files import Table, key_of, read_table
+from fedmeld.simulation.setup import Experiment
 
 MOST_CATEGORIES = 100
 """A column's commonest categories get a feature each, and the rest share one."""
 
 
-def read_tables(
-    files: Sequence[Path], tests: Sequence[Path], label: str | None, client: str | None, ignore: Sequence[str]
-) -> Source:
+def read_tables(files: Sequence[Path], tests: Sequence[Path], setup: Experiment) -> Source:
+    label, client, categories = setup.label, setup.client, set(map(key_of, setup.categories))
     site_key = None if client is None else key_of(client)
-    tables = [read_table(path, site_key) for path in (*files, *tests)]
+    tables = [read_table(path, {site_key or "", *categories}) for path in (*files, *tests)]
     first = tables[0]
     if label is None:
         raise DataError(f"Say which column of {first.path} is the label: {listing(first.names.values(), 30)}.")
-    label_key, *others = (_column(first, name) for name in (label, *ignore, *([] if client is None else [client])))
+    label_key, *others = (
+        _column(first, name) for name in (label, *setup.ignore, *([] if client is None else [client]))
+    )
+    for name in setup.categories:
+        _column(first, name)
     keys = sorted(set(first.columns).difference([label_key], others))
     for table in tables:
         for key in (label_key, *keys):
@@ -43,7 +47,7 @@ def read_tables(
         return where
 
     def column(key: str) -> Array:
-        return meaning([table.columns[key] for table in tables], place_in(key))
+        return meaning([table.columns[key] for table in tables], place_in(key), key in categories)
 
     labels, tested = column(label_key), np.arange(bounds[-1]) >= bounds[len(files)]
     labelled = labels != "" if labels.dtype == object else ~np.isnan(labels)

@@ -50,7 +50,8 @@ def built(factory: Callable[..., Any], data: Federation, seed: int) -> Any:
 
 class Module(Trainee):
     def __init__(self, module: Any, data: Federation, strategy: Strategy, setup: Setup) -> None:
-        super().__init__(module.cpu() if module.training else module.cpu().train(), strategy, data.features)
+        frozen = [name for name, p in module.named_parameters(remove_duplicate=False) if not p.requires_grad]
+        super().__init__(module.cpu() if module.training else module.cpu().train(), strategy, data.features, frozen)
         try:
             self.device = torch.empty(0, device=setup.device).device
         except (RuntimeError, AssertionError) as error:
@@ -62,7 +63,8 @@ class Module(Trainee):
             return
         w = self.vector(module)
         self.features = self._fitting(w, data)
-        self._gives_chances = bool(self.classes) and self._is_bounded(w)
+        self._gives_chances = bool(self.classes) and self.learner().gives_probabilities(self.features[:2])
+        self._local = threading.local()
         if not setup.train:
             self._try_training(w, data.labels, setup)
 
@@ -85,14 +87,6 @@ class Module(Trainee):
         raise InvalidValueError(
             f"The module does not fit rows of shape {shapes[0]}: {'; '.join(dict.fromkeys(errors))}."
         )
-
-    def _is_bounded(self, w: Array) -> bool:
-        """Whether it ends in a sigmoid or softmax: logits would leave [0, 1] once its weights are scrambled."""
-        noise = np.random.default_rng(0).normal(0, 1, len(w)).astype(w.dtype)
-        trainable = self.learner().trainable
-        noise *= 1 if trainable is None else self.learner().fetch(trainable)
-        outputs = np.array([self.learner().outputs(w + sign * noise, self.features[:64]) for sign in (-2, 2, 4)])
-        return bool(((outputs >= 0) & (outputs <= 1)).all())
 
     def _try_training(self, w: Array, labels: Array, setup: Setup) -> None:
         learner, rows = self.learner(), np.arange(4).reshape(2, 2) % len(labels)
@@ -120,7 +114,8 @@ class Module(Trainee):
     def learner(self) -> TorchLearner:
         if not hasattr(self._local, "learner"):  # a module holds the tensors that it is run with
             learner = TorchLearner(copy.deepcopy(self.initial).to(self.device), self.packing, self.loss)
-            learner.batched, learner.draws, self._local.learner = self._batched, self._draws, learner
+            learner.batched, learner.draws, learner.probabilities = self._batched, self._draws, self._gives_chances
+            self._local.learner = learner
         if self._threads and torch.get_num_threads() != self._threads:
             torch.set_num_threads(self._threads)
         made: TorchLearner = self._local.learner
@@ -155,5 +150,4 @@ class Module(Trainee):
         return np.log(outputs.clip(1e-30)) if self._gives_chances else outputs
 
     def own_loss(self, w: Array, inputs: Array, labels: Array) -> float:
-        learner = self.learner()
-        return float(learner.loss(learner.place(learner.outputs(w, inputs)), learner.place(labels)).mean())
+        return self.learner().mean_loss(w, inputs, labels)

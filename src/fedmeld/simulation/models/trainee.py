@@ -24,10 +24,12 @@ class Trainee(Learner):
     threaded = False
     """Whether several blocks may train at once."""
 
-    def __init__(self, initial: Model, strategy: Strategy, features: Array) -> None:
-        self.initial, self.features = initial, features
+    def __init__(self, initial: Model, strategy: Strategy, features: Array, frozen: Sequence[str] = ()) -> None:
+        """`frozen` parameters count as buffers, so that no noise, optimiser or attack moves them."""
+        self.initial, self.features, self.frozen = initial, features, frozen
         flat = flatten(initial)
-        layout = strategy.layout(flat)
+        layout = strategy.layout(flat, frozen)
+        self.has_statistics = any(layout.names[index] not in frozen for index in layout.buffers.indices)
         self.packing, self.form = Packing(flat, layout.trained.indices, layout.local.indices), form_of(flat.container)
 
     def vector(self, model: Model) -> Array:
