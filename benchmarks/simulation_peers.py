@@ -103,3 +103,6 @@ if __name__ == "__main__":
     inputs, targets = (tensor[TRAINING_ROWS:] for tensor in rows())
     if os.environ.get("RANK", "0") == "0":
         print("\n" + json.dumps({"times": times, "accuracy": (net(inputs).argmax(1) == targets).float().mean().item()}))
+    if torch.distributed.is_initialized():
+        torch.distributed.barrier()
+        torch.distributed.destroy_process_group()

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from fedmeld.kernels.products import mirror_lower as mirror_lower
     from fedmeld.kernels.streams import add_squares as add_squares
     from fedmeld.kernels.streams import combine as combine
+    from fedmeld.kernels.streams import descend as descend
     from fedmeld.kernels.streams import gather as gather
 else:
     _HOMES = {
@@ -24,6 +25,7 @@ else:
         "mirror_lower": "products",
         "add_squares": "streams",
         "combine": "streams",
+        "descend": "streams",
         "gather": "streams",
     }
 

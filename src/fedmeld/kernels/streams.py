@@ -109,3 +109,10 @@ def add_squares(cells: Any, starts: Any, start: int, stop: int, origin: Any, out
                 ahead = moved(cells[following, t], skip)
                 squares = sum_squares(cells[row, t], ahead, index, count, origin, column, origin, squares)
             out[row] += total(squares)
+
+
+@kernel
+def descend(w: Any, direction: Any, rate: Any) -> None:
+    """`w -= rate · direction` in one pass, for which NumPy needs two."""
+    for k in range(len(w)):
+        w[k] -= rate * direction[k]

@@ -35,6 +35,16 @@ def small_cnn(shape: tuple[int, ...], outputs: int) -> Any:
     )  # fmt: skip
 
 
+class _Linear(nn.Linear):  # type: ignore[misc]
+    """Under `vmap`, torch's own gives the weight's gradient transposed, which takes as long to copy as to compute."""
+
+    def forward(self, inputs: Any) -> Any:
+        if inputs.ndim != 2 or len(inputs) >= self.out_features or not torch.is_grad_enabled():
+            return super().forward(inputs)
+        outputs = (self.weight @ inputs.mT).mT.contiguous()
+        return outputs if self.bias is None else outputs + self.bias
+
+
 def built(factory: Callable[..., Any], data: Federation, seed: int) -> Any:
     """A factory that needs arguments gets the numbers of inputs and outputs."""
     if isinstance(factory, nn.Module):
@@ -115,6 +125,8 @@ class Module(Trainee):
         if not hasattr(self._local, "learner"):  # a module holds the tensors that it is run with
             learner = TorchLearner(copy.deepcopy(self.initial).to(self.device), self.packing, self.loss)
             learner.batched, learner.draws, learner.probabilities = self._batched, self._draws, self._gives_chances
+            for part in learner.module.modules() if self._batched else ():
+                part.__class__ = _Linear if type(part) is nn.Linear else type(part)
             self._local.learner = learner
         if self._threads and torch.get_num_threads() != self._threads:
             torch.set_num_threads(self._threads)

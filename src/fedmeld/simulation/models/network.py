@@ -5,13 +5,14 @@ from itertools import pairwise
 
 import numpy as np
 
+from fedmeld import kernels
 from fedmeld.models.tensors import Array
 from fedmeld.simulation.data.federation import Federation
 from fedmeld.simulation.models.trainee import Trainee
 from fedmeld.strategy import Strategy
 from fedmeld.training.learner import Batch
 
-_BLOCK_VALUES = 512 * 1024
+_BLOCK_VALUES = 5 << 18
 
 
 class Network(Trainee):
@@ -27,6 +28,9 @@ class Network(Trainee):
                 initial[f"{2 * layer}.{name}"] = rng.uniform(-(inputs**-0.5), inputs**-0.5, shape).astype(np.float32)
         super().__init__(initial, strategy, features)
         self.classifies, self.block_size = bool(data.classes), max(_BLOCK_VALUES // self.packing.size, 1)
+
+    def descend(self, w: Array, direction: Array, rate: float) -> None:
+        kernels.descend(w.reshape(-1), direction.reshape(-1), np.float32(rate))
 
     def outputs(self, w: Array, inputs: Array) -> Array:
         return _forward(self.packing.split(w), inputs)[-1]

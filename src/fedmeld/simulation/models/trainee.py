@@ -20,7 +20,7 @@ class Trainee(Learner):
 
     loss: Callable[..., Any] | None = None
     block_size = 1
-    """How many clients train side by side."""
+    """How many clients may train side by side."""
     threaded = False
     """Whether several blocks may train at once."""
 
