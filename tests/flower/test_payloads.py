@@ -3,6 +3,7 @@
 import io
 import pickle
 import tracemalloc
+from unittest.mock import Mock
 
 import ml_dtypes
 import numpy as np
@@ -78,7 +79,6 @@ MANY = dict.fromkeys(map(str, range(1001)), 1.0)
         (None, 10**400, {}, "weight"),
         (None, 1, MANY, "limit of 1000 metrics"),
         (None, 1, {"k" * 10**6: 1}, "at most 200 characters"),
-        (None, 1, [1], "not a mapping"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -90,6 +90,16 @@ def test_a_bad_classic_result(tensors, weight, metrics, cause):
     model, figures = Classic.ours.FedAvg().aggregate_fit(1, results, [])
     assert_close(Classic.arrays(model), GOOD, 0)
     assert cause in figures["rejections"]
+
+
+@pytest.mark.parametrize("metrics", [None, [1], Mock()])
+def test_a_unit_tests_stand_ins_for_results_need_no_metrics(metrics):
+    def results(field, values):
+        return [(Mock(), Mock(num_examples=1, metrics=metrics, **{field: value})) for value in values]
+
+    strategy, models = Classic.ours.FedAvg(), [Classic.model([np.full(2, value)]) for value in (1.0, 3.0)]
+    assert_close(Classic.arrays(strategy.aggregate_fit(1, results("parameters", models), [])[0]), [np.full(2, 2)], 0)
+    assert strategy.aggregate_evaluate(1, results("loss", [1.0, 3.0]), []) == (2, {})
 
 
 def huge_record():

@@ -3,6 +3,7 @@
 import json
 import logging
 import zlib
+from contextlib import nullcontext
 from functools import partial
 
 import numpy as np
@@ -23,6 +24,7 @@ from federation import (
 )  # fmt: skip
 from flwr.app import ConfigRecord
 from flwr.common import FitIns, FitRes
+from flwr.server import SimpleClientManager
 
 import fedmeld as fm
 
@@ -59,6 +61,21 @@ def test_selection_follows_the_fraction_and_the_seed(face):
     assert len(set(map(tuple, chosen(0)))) > 1
     with pytest.raises(fm.StrategyError, match="sets the size"):
         face.ours.MeldStrategy("uniform(2)", **{face.fraction: 0.3})
+
+
+@pytest.mark.parametrize(("text", "asked"), [("mean", 4), ("uniform(5)", 5)])
+def test_a_client_manager_that_samples_in_its_own_way_yields_only_to_a_sampler(text, asked):
+    class Barring(SimpleClientManager):
+        def sample(self, num_clients, min_num_clients=None, criterion=None):
+            return [proxy for cid, proxy in self.all().items() if cid != "104"][:num_clients]
+
+    manager, strategy, model = Barring(), Classic.ours.MeldStrategy(text), Classic.model(initial())
+    for node in nodes():
+        manager.register(Proxy(node))
+    pairs = strategy.configure_fit(1, model, manager)
+    assert [proxy.cid for proxy, _ in pairs] == ["100", "101", "102", "103", "104"][:asked]
+    results = [(proxy, FitRes(OK, Classic.model(initial()), 1, {})) for proxy, _ in pairs]
+    assert strategy.aggregate_fit(1, results, [])[1] == {"accepted": asked, "rejected": 0}
 
 
 @pytest.mark.parametrize("key", ["oslo", "7", "oslo@example.org"])
@@ -125,15 +142,22 @@ def test_empty_rounds_between_good_ones_change_nothing(face, tmp_path, caplog):
     assert "Round 4 accepted nothing" in caplog.text
 
 
-def test_a_short_run_does_not_pass_off_an_untrained_model(tmp_path):
-    with pytest.raises(fm.RoundError, match="untrained"):
-        Messages.run(meld(Messages), initial(), [Node(k, nan) for k in (1, 2)], 2)
-    Classic.run(partial(Classic.ours.FedAvgWithModelSaving, tmp_path), initial(), [Node(k, nan) for k in (1, 2)], 2)
+def test_a_short_run_does_not_pass_off_an_untrained_model(face, tmp_path, caplog):
+    make, judged = partial(face.ours.FedAvgWithModelSaving, tmp_path), []
+    with pytest.raises(fm.RoundError, match="untrained") if face is Messages else nullcontext():
+        outcome = face.run(make, initial(), [Node(k, nan) for k in (1, 2)], 2, lambda r, _: judged.append(r) or 0.0)
+        assert not outcome.losses
+    assert judged == [0]
+    assert "still untrained" in [record for record in caplog.records if record.levelname == "ERROR"][-1].getMessage()
     assert [path.name for path in tmp_path.glob("*.safetensors")] == ["parameters_round_0.safetensors"]
 
 
 def test_a_run_that_only_evaluates_goes_on():
     assert len(Messages.run(meld(Messages, fraction_train=0.0), initial(), nodes(), 5).losses) == 5
+    # The classic FedAvg asks its minimum of clients to train even so.
+    assert list(
+        Classic.run(meld(Classic, fraction_fit=0.0), initial(), [Node(k, crash) for k in (1, 2)], 1).losses
+    ) == [1]
 
 
 def test_an_empty_initial_model_is_taken_from_the_first_round(tmp_path):
@@ -229,6 +253,7 @@ def test_the_clients_of_a_secret_draw_count_against_the_expected_number(face):
     assert outcome.model[0] == pytest.approx(sum(len(node.got) for node in clients) / 20)
 
 
+@pytest.mark.slow
 def test_the_budget_ends_the_run_and_survives_a_restart(face, tmp_path):
     make = meld(face, "private_mean(clip=1, epsilon=30, rounds=2)", checkpoints=tmp_path, resume=True)
     face.run(make, initial(), nodes(), 2)
@@ -425,7 +450,9 @@ def test_evaluating_another_model_does_not_make_it_the_global_one(tmp_path):
     outcome = Classic.run(
         partial(Mine, checkpoints=tmp_path), initial(), clients := nodes(), 3, lambda _, m: m[0].sum()
     )
-    made[0].evaluate(0, Classic.model(initial()))
+    for round in (0, 3, 99):
+        assert made[0].evaluate(round, Classic.model(initial()))[0] == initial()[0].sum()
+    assert made[0].meld_server.round == fm.Server.load(tmp_path).round == 3
     assert_checkpoints_hold_what_was_sent(tmp_path, clients[0], outcome.model)
 
 

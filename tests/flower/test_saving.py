@@ -8,6 +8,8 @@ import pytest
 from federation import Node, aggregated, assert_close, initial, nodes
 from safetensors.numpy import load_file
 
+import fedmeld as fm
+
 
 def saved(folder, round):
     layers = load_file(folder / f"parameters_round_{round}.safetensors")
@@ -67,6 +69,32 @@ def test_a_subclass_written_for_syft_flwr(face, tmp_path):
     outcome = face.run(partial(Mine, save_path=tmp_path), initial(), nodes(), 2)
     np.testing.assert_array_equal(np.load(tmp_path / "mine2.npy"), outcome.model[0])
     assert made[0].metrics_history == [{"round": 1, "mine": True}, {"round": 2, "mine": True}]
+
+
+@pytest.mark.parametrize("own", [lambda: [], lambda: {"loss": []}])
+def test_a_history_that_a_subclass_keeps_in_its_own_form_is_left_alone(face, tmp_path, own):
+    history = own()
+    losses = history["loss"] if history else history
+
+    class Mine(face.ours.AdvancedCheckpointing):
+        def __init__(self, **keywords):
+            super().__init__(tmp_path, **keywords)
+            self.metrics_history = history
+
+        def aggregate_evaluate(self, server_round, *results):
+            losses.append(np.float32(server_round))
+            return super().aggregate_evaluate(server_round, *results)
+
+    face.run(Mine, initial(), nodes(), 2)
+    assert losses == [1, 2]
+    assert json.loads((tmp_path / "metrics_history.json").read_text()) == history
+
+
+@pytest.mark.parametrize("name", ["Weighted", "Selective", "DP", "Robust", "Adaptive"])
+def test_a_folder_in_the_place_of_a_presets_own_argument_is_refused(face, tmp_path, name):
+    for folder in (tmp_path, str(tmp_path)):
+        with pytest.raises(fm.StrategyError):
+            getattr(face.ours, f"{name}FedAvg")(folder)
 
 
 def test_adaptive_decays_the_move_and_not_the_model(face):

@@ -74,6 +74,15 @@ def test_state_on_disk_survives_a_new_run(face, text, tmp_path):
     assert resumed.losses[4] == unbroken.losses[4]
 
 
+@pytest.mark.parametrize("text", ["scaffold", "mean"])
+def test_a_fresh_run_ignores_the_controls_that_another_left_on_disk(text, tmp_path):
+    make = partial(Messages.ours.MeldStrategy, text)
+    Messages.run(partial(Messages.ours.MeldStrategy, "scaffold"), start(), sites(folder=tmp_path), 2)
+    again, clean = (Messages.run(make, start(), sites(folder=folder), 2) for folder in (tmp_path, None))
+    assert_close(again.model, clean.model, 0)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("first_id", [1, 2, 11])
 @pytest.mark.parametrize(("named", "on_disk"), [(True, True), (True, False), (False, False)])
 def test_scaffold_is_unbiased_after_a_restart(face, tmp_path, first_id, named, on_disk):

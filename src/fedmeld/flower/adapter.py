@@ -155,8 +155,8 @@ class Adapter(ABC):
 
     def _announce(self) -> None:
         run, (server, round, model) = self._run, self._announced
-        untrained = run.round and run.failing and not run.trained
-        if run.model and not untrained and (run.server is not server or run.round != round or run.model is not model):
+        changed = run.server is not server or run.round != round or run.model is not model
+        if changed and run.model and not (run.round and run.untrained):
             self._announced = run.server, run.round, run.model
             self._on_model(new_run=run.server is not server)
 
@@ -164,7 +164,11 @@ class Adapter(ABC):
         """Whether to ask the clients. A server may have stopped between a round and its evaluation."""
         run = self._run
         done = run.replays(round) and (round < run.resumed or "evaluation_by_clients" in run.last_record())
-        return run.releases_metrics and not done
+        return run.releases_metrics and not done and not self._no_result()
+
+    def _no_result(self) -> bool:
+        """An untrained model is not evaluated, unless the user asked for no training."""
+        return self._run.untrained and self._fraction() > 0
 
     def _usable(self, replies: Sequence[Reply]) -> list[Reply]:
         """The evaluations that count."""

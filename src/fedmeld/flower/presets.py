@@ -1,5 +1,6 @@
 """Flower's own strategies, by their names and arguments, for both interfaces. Each only picks steps."""
 
+from numbers import Real
 from typing import Any
 
 from fedmeld.errors import StrategyError
@@ -108,7 +109,12 @@ class FedTrimmedAvg(Preset):
         super().__init__(*usual, **more)
 
     def _steps(self) -> Step:
-        return TrimmedMean(f=float(self.beta))
+        return trimming(self.beta)
+
+
+def trimming(share: float) -> Step:
+    """Flower's is always a share, whereas our step takes a whole number as a count."""
+    return TrimmedMean(f=float(share) if isinstance(share, Real) else share)
 
 
 def check_selects_by_krum(rule: Any, to_keep: int = 0) -> None:

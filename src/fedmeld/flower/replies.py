@@ -35,13 +35,11 @@ class Reply:
     failed: bool = False
     """Whether Flower itself counts it as a failure."""
 
-    def measure(self, weight: Any, metrics: Any) -> None:
+    def measure(self, weight: Any, metrics: Mapping[str, Any]) -> None:
         """Take the weight and metrics, or raise."""
         self.weight = checked_weight(weight)
         if self.weight > HEAVIEST:
             raise InvalidValueError(f"its weight is above the limit of {HEAVIEST:g}")
-        if not isinstance(metrics, Mapping):
-            raise InvalidValueError(f"its metrics are a {type(metrics).__name__}, not a mapping")
         check_size(metrics, "metrics")
         if any(not isinstance(name, str) or len(name) > LONGEST_NAME for name in metrics):
             raise InvalidValueError(f"a metric's name must be text of at most {LONGEST_NAME} characters")

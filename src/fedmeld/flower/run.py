@@ -75,6 +75,11 @@ class Run:
     def round(self) -> int:
         return self.server.round if self.server else 0
 
+    @property
+    def untrained(self) -> bool:
+        """Whether rounds were tried and all failed. Their model is no result, to save or to evaluate."""
+        return bool(self.failing) and not self.trained
+
     def replays(self, round: int) -> bool:
         return self._just_loaded and round <= self.resumed
 
@@ -321,7 +326,8 @@ class Run:
         if cause and self.strategy.privacy:
             cause = cause.partition(" '")[0].partition(' "')[0]  # without the clients' names
         if cause:
-            logger.warning("Round %d accepted nothing, and the model is unchanged. %s", self.round + 1, cause)
+            log, model = (logger.warning, "unchanged") if self.trained else (logger.error, "still untrained")
+            log("Round %d accepted nothing, and the model is %s. %s", self.round + 1, model, cause)
             self._count_empty(cause)
         if self._guessed:  # no round has confirmed that layout
             self.server, self._guessed = None, False

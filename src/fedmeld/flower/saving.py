@@ -12,12 +12,11 @@ from fedmeld.checkpoints.folder import move_aside
 from fedmeld.checkpoints.snapshot import now
 from fedmeld.errors import CheckpointError, ModelError, StrategyError
 from fedmeld.flower.blobs import decode
-from fedmeld.flower.presets import Preset
+from fedmeld.flower.presets import Preset, trimming
 from fedmeld.models.atomic import replacing
 from fedmeld.models.files import write_model
 from fedmeld.server.messages import numeric
 from fedmeld.steps.base import Step
-from fedmeld.steps.coordinate import TrimmedMean
 from fedmeld.steps.optimizers import SGD
 from fedmeld.steps.personal import Personal
 from fedmeld.steps.privacy import PrivateMean
@@ -37,7 +36,9 @@ class FedAvgWithModelSaving(Preset):
 
     def __init__(self, save_path: str | os.PathLike[str] | None = None, *usual: Any, **more: Any) -> None:
         self.save_path = None if save_path is None else Path(save_path)
-        self.metrics_history: list[dict[str, Any]] = []
+        self._evaluations: list[dict[str, Any]] = []
+        self.metrics_history = self._evaluations
+        """The clients' evaluation of each round. What a subclass assigns here is its own, and is left alone."""
         vars(self).setdefault("quality_weights", {})
         if self.save_path:
             self.save_path.mkdir(parents=True, exist_ok=True)
@@ -54,7 +55,7 @@ class FedAvgWithModelSaving(Preset):
     def _start_files(self) -> None:
         """Files of rounds that this run has yet to do would be overwritten, or taken for its own."""
         done = self._run.resumed
-        self.metrics_history[:] = [
+        self._evaluations[:] = [
             record["metrics_history"]
             for record in (self._run.server.history if self._run.server and done else ())
             if "metrics_history" in record
@@ -81,10 +82,10 @@ class FedAvgWithModelSaving(Preset):
     def _on_evaluation(self, entry: dict[str, Any]) -> None:
         metrics = entry["metrics"]
         entry["metrics"] = {name: value for name, value in metrics.items() if _is_json(value)} | numeric(metrics)
-        with suppress(LookupError, TypeError):  # a subclass may keep this list itself
-            if self.metrics_history[-1]["round"] == entry["round"]:
+        with suppress(LookupError, TypeError):  # a subclass may have added the round itself
+            if self._evaluations[-1]["round"] == entry["round"]:
                 return
-        self.metrics_history.append(entry)
+        self._evaluations.append(entry)
         if self._run.server and self._run.round:
             self._run.server.annotate(metrics_history=entry)
 
@@ -93,6 +94,11 @@ def _is_json(value: Any) -> bool:
     with suppress(TypeError, ValueError):
         return bool(json.dumps(value, allow_nan=False))
     return False
+
+
+def _plain(value: Any) -> Any:
+    """A subclass's entries often hold NumPy or torch numbers."""
+    return value.tolist() if hasattr(value, "tolist") else str(value)
 
 
 class AdvancedCheckpointing(FedAvgWithModelSaving):
@@ -105,23 +111,33 @@ class AdvancedCheckpointing(FedAvgWithModelSaving):
 
     def _start_files(self) -> None:
         super()._start_files()
-        self._write(_METRICS, self.metrics_history)
+        self._write_history()
 
     def _on_evaluation(self, entry: dict[str, Any]) -> None:
         super()._on_evaluation(entry)
-        self._write(_METRICS, self.metrics_history)
+        self._write_history()
+
+    def _write_history(self) -> None:
+        self._write(_METRICS, self.metrics_history or self._evaluations)
 
     def _write(self, name: str, content: object) -> None:
         if self.save_path:
             with replacing(Path(self.save_path, name)) as temporary:
-                temporary.write_text(json.dumps(content, indent=2))
+                temporary.write_text(json.dumps(content, indent=2, default=_plain))
+
+
+def _scores(given: Mapping[str, float] | None) -> dict[str, float]:
+    try:
+        return {} if given is None else dict(given)
+    except (TypeError, ValueError):
+        raise StrategyError(f"quality_weights must map clients to scores, not be {given!r:.60}.") from None
 
 
 class WeightedFedAvg(FedAvgWithModelSaving):
     """Each client's weight is its examples times its quality, which is 1 if it has none."""
 
     def __init__(self, quality_weights: Mapping[str, float] | None = None, *usual: Any, **more: Any) -> None:
-        self.quality_weights = dict(quality_weights or {})
+        self.quality_weights = _scores(quality_weights)
         super().__init__(*usual, **more)
 
     def _steps(self) -> Step:
@@ -134,7 +150,7 @@ class SelectiveFedAvg(FedAvgWithModelSaving):
     def __init__(
         self, quality_weights: Mapping[str, float] | None = None, *usual: Any, explore: float = 0.2, **more: Any
     ) -> None:
-        self.quality_weights, self.explore = dict(quality_weights or {}), explore
+        self.quality_weights, self.explore = _scores(quality_weights), explore
         super().__init__(*usual, **more)
 
     def _steps(self) -> Step:
@@ -176,7 +192,7 @@ class RobustFedAvg(FedAvgWithModelSaving):
         super().__init__(*usual, **more)
 
     def _steps(self) -> Step:
-        return TrimmedMean(f=float(self.trimmed_mean_ratio))
+        return trimming(self.trimmed_mean_ratio)
 
 
 class AdaptiveFedAvg(FedAvgWithModelSaving):

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any, TypeVar
 
 from flwr.common import EvaluateIns, EvaluateRes, FitIns, FitRes, Parameters, Scalar
-from flwr.server import ClientManager, strategy
+from flwr.server import ClientManager, SimpleClientManager, strategy
 from flwr.server.client_proxy import ClientProxy
 
 from fedmeld.errors import InvalidValueError
@@ -33,30 +33,38 @@ class MeldStrategy(Adapter, strategy.FedAvg):
 
     def __init__(self, *arguments: Any, **keywords: Any) -> None:
         super().__init__(*arguments, **keywords)
+        self._sent = False
+        """Whether the round's model has gone to the clients. From then on, `evaluate` cannot replace it."""
         self._wrap("initialize_parameters", "configure_fit", "aggregate_fit")
         self._wrap("evaluate", "configure_evaluate", "aggregate_evaluate")
 
     def configure_fit(
         self, server_round: int, parameters: Parameters, client_manager: ClientManager
     ) -> list[tuple[ClientProxy, FitIns]]:
-        size, least = self.num_fit_clients(client_manager.num_available())
-        client_manager.wait_for(max(size, least), _A_DAY)
-        proxies = dict(client_manager.all())
+        proxies = self._chosen(client_manager)
+        config = dict(self.on_fit_config_fn(server_round)) if self.on_fit_config_fn else {}
+        if (mu := self._proximal_mu()) is not None:
+            config[protocol.CLASSIC_MU] = mu
+        return [(proxy, FitIns(parameters, dict(config))) for proxy in proxies]
+
+    def _chosen(self, manager: ClientManager) -> list[ClientProxy]:
+        size, least = self.num_fit_clients(manager.num_available())
+        own_sampling = getattr(type(manager), "sample", None) is not SimpleClientManager.sample
+        if own_sampling and self._run.strategy.sampler is None:  # it may bar some clients
+            return manager.sample(num_clients=size, min_num_clients=least)
+        manager.wait_for(max(size, least), _A_DAY)
+        proxies = dict(manager.all())
         size, _ = self.num_fit_clients(len(proxies))
         if not size:
             return []
         # Flower drops a round that asks nobody, but a private one must be released. This reply will be ignored.
-        nodes = self._run.select(list(proxies), size) or sorted(proxies)[:1]
-        config = dict(self.on_fit_config_fn(server_round)) if self.on_fit_config_fn else {}
-        if (mu := self._proximal_mu()) is not None:
-            config[protocol.CLASSIC_MU] = mu
-        return [(proxies[node], FitIns(parameters, dict(config))) for node in nodes]
+        return [proxies[node] for node in self._run.select(list(proxies), size) or sorted(proxies)[:1]]
 
     def aggregate_fit(
         self, server_round: int, results: list[tuple[ClientProxy, FitRes]], failures: Failures
     ) -> tuple[Parameters | None, Metrics]:
         secure = len(results) > 1 and all(result.parameters is results[0][1].parameters for _, result in results)
-        merged = self._run.merge(server_round, _replies(results, failures), self.accept_failures, secure)
+        merged = self._run.merge(server_round, _replies(results, failures, training=True), self.accept_failures, secure)
         if merged is None:
             return None, {}
         metrics = self._metrics(merged.accepted, self.fit_metrics_aggregation_fn) | merged.figures
@@ -67,18 +75,19 @@ class MeldStrategy(Adapter, strategy.FedAvg):
     def aggregate_evaluate(
         self, server_round: int, results: list[tuple[ClientProxy, EvaluateRes]], failures: Failures
     ) -> tuple[float | None, Metrics]:
-        usable = self._usable(_replies(results, failures))
+        usable = self._usable(_replies(results, failures, training=False))
         losses = mean_metrics([replace(reply, metrics={"loss": reply.loss}) for reply in usable])
         return losses.get("loss"), self._metrics(usable, self.evaluate_metrics_aggregation_fn)
 
     def _around_initialize_parameters(self, method: Method, client_manager: ClientManager) -> Parameters | None:
+        self._sent = False
         initial: Parameters | None = self._see(0, method(client_manager))
         return initial
 
     def _around_configure_fit(
         self, method: Method, server_round: int, parameters: Parameters, client_manager: ClientManager
     ) -> list[tuple[ClientProxy, FitIns]]:
-        model = self._begin(server_round, parameters)
+        model, self._sent = self._begin(server_round, parameters), True
         if self._run.replays(server_round):
             return []
         pairs = list(method(server_round, model, client_manager))
@@ -92,6 +101,7 @@ class MeldStrategy(Adapter, strategy.FedAvg):
         self, method: Method, server_round: int, results: list[tuple[ClientProxy, FitRes]], failures: Failures
     ) -> tuple[Parameters | None, Metrics]:
         hide_counts(False)
+        self._sent = False
         if not self._before_aggregating(server_round, self.initial_parameters):
             return None, {}
         parameters, metrics = method(server_round, results, failures)
@@ -100,7 +110,7 @@ class MeldStrategy(Adapter, strategy.FedAvg):
     def _around_configure_evaluate(
         self, method: Method, server_round: int, parameters: Parameters, client_manager: ClientManager
     ) -> list[tuple[ClientProxy, EvaluateIns]]:
-        model = self._see(server_round, parameters)
+        model, self._sent = self._see(server_round, parameters), True
         pairs = list(method(server_round, model, client_manager)) if self._evaluates(server_round) else []
         return self._instructed(pairs, training=False)
 
@@ -109,29 +119,29 @@ class MeldStrategy(Adapter, strategy.FedAvg):
     ) -> tuple[float | None, Metrics]:
         loss, metrics = method(server_round, results, failures)
         if loss is not None:
-            self._evaluated(server_round, loss, metrics, sum(not reply.fault for reply in _replies(results, [])))
+            clients = sum(not reply.fault for reply in _replies(results, [], training=False))
+            self._evaluated(server_round, loss, metrics, clients)
         return loss, metrics
 
     def _around_evaluate(self, method: Method, server_round: int, parameters: Parameters) -> Any:
         run = self._run
-        if server_round < run.round and not run.replays(server_round) and self._to_blobs(parameters) != run.model:
-            return method(server_round, parameters)  # the user's look at an earlier model
+        settled = (self._sent or server_round < run.round) and not run.replays(server_round)
+        if settled and run.model and self._to_blobs(parameters) != run.model:
+            return method(server_round, parameters)  # the user's look at another model
         model = self._see(server_round, parameters)
-        result = None if run.replays(server_round + 1) else method(server_round, model)
+        result = None if run.replays(server_round + 1) or self._no_result() else method(server_round, model)
         if result is not None:
             run.evaluated("server", numeric({**result[1], "loss": result[0]}))
         return result
 
     def _instructed(self, pairs: list[tuple[ClientProxy, Ins]], training: bool) -> list[tuple[ClientProxy, Ins]]:
         told = self._run.instructions([proxy.cid for proxy, _ in pairs], training)
-        return (
-            pairs
-            if told is None
-            else [
-                (proxy, replace(ins, config={**ins.config, protocol.INSTRUCTIONS: one}))
-                for (proxy, ins), one in zip(pairs, told, strict=True)
-            ]
-        )
+        if told is None:
+            return pairs
+        return [
+            (proxy, replace(ins, config={**ins.config, protocol.INSTRUCTIONS: one}))
+            for (proxy, ins), one in zip(pairs, told, strict=True)
+        ]
 
     def _fraction(self) -> float:
         return self.fraction_fit
@@ -148,21 +158,22 @@ def _node(proxy: object) -> str | None:
     return str(cid) if isinstance(cid, str | int) else None
 
 
-def _replies(results: list[tuple[ClientProxy, Any]], failures: Failures) -> list[Reply]:
+def _replies(results: list[tuple[ClientProxy, Any]], failures: Failures, training: bool) -> list[Reply]:
     failed = [
         failure(_node(item[0]), item[1].status.message) if isinstance(item, tuple) else failure(None, item)
         for item in failures
     ]
-    return [_reply(_node(proxy), result) for proxy, result in results] + failed
+    return [_reply(_node(proxy), result, training) for proxy, result in results] + failed
 
 
-def _reply(node: str | None, result: FitRes | EvaluateRes) -> Reply:
-    reply = Reply(node, notes=result.metrics if isinstance(result.metrics, Mapping) else {})
+def _reply(node: str | None, result: Any, training: bool) -> Reply:
+    metrics = getattr(result, "metrics", None)  # a unit test's stand-in often has none
+    reply = Reply(node, notes=metrics if isinstance(metrics, Mapping) else {})
     try:
-        reply.measure(result.num_examples, result.metrics)
+        reply.measure(result.num_examples, reply.notes)
         reply.metrics = {name: value for name, value in reply.metrics.items() if name not in protocol.OURS}
         reply.original = result.num_examples, reply.metrics
-        if not isinstance(result, EvaluateRes):
+        if training:
             reply.model = result.parameters.tensors
         elif finite := numeric({"loss": result.loss}):
             reply.loss = finite["loss"]

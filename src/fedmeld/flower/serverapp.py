@@ -48,7 +48,8 @@ class MeldStrategy(Adapter, strategy.FedAvg):
         run = self._run
 
         def evaluate(round: int, arrays: ArrayRecord) -> MetricRecord | None:
-            metrics = None if evaluate_fn is None or run.replays(round + 1) else evaluate_fn(round, arrays)
+            skipped = run.replays(round + 1) or self._no_result()
+            metrics = None if skipped or evaluate_fn is None else evaluate_fn(round, arrays)
             run.evaluated("server", numeric(dict(metrics or {})))
             return metrics
 
@@ -56,7 +57,7 @@ class MeldStrategy(Adapter, strategy.FedAvg):
         result = super().start(
             grid, arrays, num_rounds, timeout, train_config, evaluate_config, evaluate_fn and evaluate
         )
-        if run.failing and not run.trained:
+        if run.untrained:
             raise RoundError(f"No round accepted anything, so the model is untrained. {run.failing}")
         if run.resumed and not result.arrays:
             result.arrays = arrays
