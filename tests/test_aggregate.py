@@ -119,6 +119,13 @@ def test_nan_in_a_buffer_leaves_the_whole_model_out():
         ([[1.0], [3.0]], {"weights": [1]}, "2 models but 1 weights"),
         ([[1.0], [3.0]], {"weights": {0: 1, 1: 3}}, "in the order of the models"),
         ([[1.0], [3.0]], {"names": ["a", "a"]}, "given twice"),
+        ([[1.0]], {"weights": np.array(1)}, "in the order of the models"),
+        ({"a.npy", "b.npy"}, {"weights": [1, 2]}, "list of models"),
+        ([{"w": [1.0]}], {"buffers": [0.5]}, "matches no tensor"),
+        ([iter([np.ones(2)])], {}, r"put list\(\) around it"),
+        ([np.ma.array([1.0, 9.0], mask=[0, 1])], {}, "masked"),
+        (np.ma.array([[1.0], [9.0]], mask=[[0], [1]]), {}, "Model '1'.*masked"),
+        ([[1.0]], {"output": "a" * 300 + ".npz"}, "name too long"),
         ([[NAN], [NAN]], {}, "No update is left"),
         ([], {}, "no models"),
         ({"a": [1.0]}, {}, "list of models"),
@@ -161,12 +168,52 @@ def test_a_generator_may_reuse_its_item():
     assert_array_equal(fm.aggregate(reusing(), "median")["w"], [2, 2])
 
 
-def test_mixed_dtypes_give_the_widest():
-    assert fm.aggregate([np.float16([1]), np.float32([2])]).dtype == np.float32
-    merged = fm.aggregate([np.float16([1]), np.array([2], ml_dtypes.bfloat16)])
-    assert (merged.dtype, merged[0]) == (np.float32, 1.5)
+@pytest.mark.parametrize(
+    ("dtypes", "expected"),
+    [
+        ("f8 f4 f4", "f4"),
+        ("f4 bfloat16 bfloat16", "bfloat16"),
+        ("f2 f4 f4", "f4"),
+        ("f4 f8", "f8"),
+        ("f2 bfloat16", "f4"),
+        ("f2 f2 f4 f8 >f8", "f4"),
+        ("f4 i8 i8", "i8"),
+        ("i1 u2 u2", "u2"),
+        ("i4 i8", "i8"),
+    ],
+)
+def test_a_minority_neither_widens_nor_narrows_the_result(dtypes, expected):
+    models = [{"x": np.array(2, dtype), "f4": np.float32([1]), "f8": np.float64([0.1])} for dtype in dtypes.split()]
+    merged = fm.aggregate(models)
+    assert [tensor.dtype for tensor in merged.values()] == [expected, "f4", "f8"]
+    assert_allclose([float(tensor.sum()) for tensor in merged.values()], [2, 1, 0.1], rtol=1e-15)
 
 
+@pytest.mark.parametrize(("strategy", "expected"), [("mean", 8), ("median", 5.5), ("krum(f=1)", 5)])
+def test_values_beyond_the_majoritys_dtype_are_left_out(strategy, expected):
+    models = [np.float32([1e30]), *(np.float16([value]) for value in (0, 5, 6, 21))]
+    with pytest.warns(fm.FedmeldWarning, match="Left out model '0'.*float16 cannot hold"):
+        merged = fm.aggregate(models, strategy)
+    assert (merged.dtype, merged[0]) == (np.float16, expected)
+
+
+def test_a_generator_may_refill_its_container_in_another_order():
+    def refilling():
+        model = {"a": [1.0], "b": [10.0]}
+        yield model
+        model["a"] = model.pop("a")
+        yield model
+
+    assert list(fm.aggregate(refilling()).items()) == [("a", [1]), ("b", [10])]
+
+
+@pytest.mark.parametrize("buffers", [lambda: iter(["ema"]), lambda: np.array([1]), lambda: 1, lambda: "ema"])
+def test_buffers_may_come_in_any_iterable(buffers):
+    models = [{"w": [1.0], "ema": [1.0]}, {"ema": [1.0], "w": [1.0]}]
+    assert fm.aggregate(models, "sgd(lr=3)", base={"w": [0.0], "ema": [0.0]}, buffers=buffers()) == {"w": 3, "ema": 1}
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("order", ["C", "F"])
 @pytest.mark.parametrize("strategy", ["mean", "median", "multi_krum", "arc, nnm, trimmed_mean", "bucketing, caf"])
 def test_no_copy_of_the_cohort_is_made(strategy, order, rng, monkeypatch):

@@ -59,6 +59,28 @@ def test_bfloat16_and_fortran_order_survive_any_format(fedmeld, middle):
     torch.testing.assert_close(result["array"] if isinstance(result, dict) else result, values, rtol=0, atol=0)
 
 
+def test_a_checkpoint_keeps_every_state_dict_and_drops_its_training_state(fedmeld):
+    training = {"epoch": 3, "optimizer": {"state": {0: model(0)}}, "metrics": {"loss": torch.tensor(0.5)}}
+    for value in (1, 3):
+        torch.save({"model": model(value), "head": model(2 * value), **training}, f"{value}.pt")
+    assert fedmeld("aggregate", "1.pt", "3.pt", "-o", "out.pt")[0] == 0
+    torch.testing.assert_close(torch.load("out.pt"), {"model": model(2), "head": model(4)})
+
+
+@pytest.mark.parametrize("output", ["out.safetensors", "out.npz", "out"])
+def test_a_private_output_stays_private_while_it_is_replaced(fedmeld, output):
+    modes = []
+
+    class Watches(fm.Filter):
+        def apply(self, cohort, context):
+            modes.extend(path.stat().st_mode & 0o077 for path in Path().glob(".*.partial"))
+            return cohort
+
+    fm.aggregate(sites(), output=output).chmod(0o700)
+    assert fm.aggregate(sites(), Watches(), output=output).stat().st_mode & 0o777 == 0o700
+    assert set(modes) == {0}
+
+
 def test_json_tells_influence_and_what_was_left_out(fedmeld):
     code, out, err = fedmeld("aggregate", *sites(values=(1, 2, 9, np.nan)), "-o", "out.npz", "-s", "median", "--json")
     summary = json.loads(out)

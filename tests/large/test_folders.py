@@ -148,6 +148,7 @@ def test_only_an_untouched_earlier_output_is_replaced():
         (sites, "site1", "overwrite the input"),
         (sites, ".", "overwrite the input"),
         (sites, "site1/b.safetensors", "overwrite the input"),
+        (sites, "site1/model.safetensors", "overwrite the input"),
         (["empty/model.safetensors"], "empty", "overwrite the input"),
         (sites, "tuned/config.json", "not a folder"),
     ]:

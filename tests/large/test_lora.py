@@ -154,6 +154,7 @@ def test_other_mistakes():
         ([one, other], {}, r"'3'.*\(3, 2\), not \(2, 2\)"),
         ([one, "plain.npy"], {}, "only with adapters"),
         ([one], {"output": "out.safetensors"}, "name a folder"),
+        ([one, f"{one}/adapter_model.safetensors"], {}, "given twice"),
         ([one], {"rank": 0}, "one or more"),
         (["plain.npy"], {"rank": 2}, "only to LoRA"),
         ([[1.0]], {"rank": 2}, "only to LoRA"),

@@ -69,6 +69,7 @@ def test_the_library_reads_what_is_written_and_the_reverse(rng, tmp_path):
     assert_same(fm.aggregate([tmp_path / "b.safetensors"]), given)
 
 
+@pytest.mark.slow
 def test_formats_layouts_and_memory_mix(rng, tmp_path):
     models = [{"w": rng.standard_normal((3, 1500, 700), np.float32), "v": rng.random(4)} for _ in range(6)]
     np.savez(tmp_path / "0.npz", **{name: np.asfortranarray(t) for name, t in models[0].items()})
@@ -92,6 +93,10 @@ def test_torch_files_give_torch_tensors_in_their_container(tmp_path):
     torch.testing.assert_close(fm.aggregate(paths), expected)
     for mapped in (False, True):
         torch.testing.assert_close(torch.load(fm.aggregate(paths, output=tmp_path / "out.pt"), mmap=mapped), expected)
+
+
+def test_numpy_keys_are_saved_so_that_torch_loads_them(tmp_path):
+    assert torch.load(fm.aggregate([{np.str_("w"): np.ones(1)}], output=tmp_path / "out.pt")) == {"w": 1}
 
 
 def test_a_bad_value_near_the_end_leaves_no_trace_in_the_output(saved, tmp_path):

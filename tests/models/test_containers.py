@@ -55,6 +55,8 @@ def test_state_dicts_of_one_network_are_refused():
     with pytest.raises(fm.ModelError, match="Clone"):
         fm.aggregate([net.state_dict() for _ in range(3)])
     with pytest.raises(fm.ModelError, match="Clone"):
+        fm.aggregate({site: {"none": torch.empty(0)} | net.state_dict() for site in "abc"}.values())
+    with pytest.raises(fm.ModelError, match="Clone"):
         fm.Server(net).step([fm.Update(net.state_dict()) for _ in range(3)])
 
 
@@ -119,7 +121,9 @@ def test_device_tensors_are_read_a_piece_at_a_time(dtype):
     assert 0 < OffHost.most < 200_000
 
 
-@pytest.mark.parametrize("tensor", [torch.eye(2).to_sparse(), torch.ones(2).to(torch.float8_e4m3fn)])
+@pytest.mark.parametrize(
+    "tensor", [torch.eye(2).to_sparse(), torch.ones(2, device="meta"), torch.ones(2).to(torch.float8_e4m3fn)]
+)
 def test_tensors_that_cannot_merge_are_named(tensor):
     with pytest.raises(fm.ModelError, match="tensor 'w'"):
         fm.aggregate([{"w": tensor}])

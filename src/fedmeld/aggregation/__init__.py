@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterable
 from functools import lru_cache
 
-from fedmeld.aggregation.arguments import PATHS, as_list, check_usable, checked_weights, labels_of
+from fedmeld.aggregation.arguments import PATHS, as_list, check_usable, checked_weights, labels_of, listed_patterns
 from fedmeld.aggregation.request import Merged, Plan, Request
 from fedmeld.errors import warn
 from fedmeld.models.budget import within
@@ -28,7 +28,8 @@ def aggregate(
 ) -> Model:
     """Merge models into one with the same container, key order, shapes and dtypes.
 
-    A model that holds NaN or infinity is left out with a warning. Any other flaw is an error.
+    Where models differ in a tensor's dtype, the result takes the majority's. A model that holds NaN,
+    infinity or values beyond that dtype is left out with a warning. Any other flaw is an error.
     PEFT LoRA folders merge as their products B·A, into a dict that also has `.config` and `.error`.
 
     Args:
@@ -72,7 +73,7 @@ def merge(
     models = as_list(models)
     labels = labels_of(models, names)
     shares = [1.0] * len(models) if weights is None else checked_weights(weights, labels)
-    request = Request(strategy, labels, shares, buffers, checked_seed(seed))
+    request = Request(strategy, labels, shares, [] if buffers is None else listed_patterns(buffers), checked_seed(seed))
     if output is None and rank is None and not _any_path(frozenset(map(type, (base, *models)))):
         plan = Plan(request, models, base)
         outcome = plan.run()

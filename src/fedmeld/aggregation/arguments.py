@@ -1,15 +1,16 @@
 """Checking what `aggregate` is given, and naming the model at fault."""
 
 import os
-from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections import Counter, deque
+from collections.abc import Callable, Iterable, Mapping, Sequence, ValuesView
+from itertools import repeat
 from typing import Any, TypeVar
 
 import numpy as np
 
 from fedmeld.errors import InvalidValueError, MismatchError, StrategyError
 from fedmeld.models.budget import HELD_BYTES, budget
-from fedmeld.models.containers import Model, flatten, positions
+from fedmeld.models.containers import Model, flatten, form_of, positions, rebuild
 from fedmeld.models.disk import Spool
 from fedmeld.models.tensors import is_torch
 from fedmeld.rounds.screening import checked_weight
@@ -33,11 +34,11 @@ def check_usable(strategy: Strategy, base: Model) -> None:
 
 
 def as_list(models: Any) -> list[Model]:
-    if isinstance(models, list | tuple):
+    if isinstance(models, list | tuple | deque | ValuesView):
         listed = list(models)
     elif isinstance(models, np.ndarray) or is_torch(models):
-        listed = list(np.asarray(models) if isinstance(models, np.ndarray) else models) if models.ndim else []
-    elif isinstance(models, (*PATHS, Mapping)) or is_torch(models, "Module") or not isinstance(models, Iterable):
+        listed = list(np.asarray(models) if isinstance(models, np.matrix) else models) if models.ndim else []
+    elif isinstance(models, (*PATHS, Mapping, set)) or is_torch(models, "Module") or not isinstance(models, Iterable):
         raise InvalidValueError(f"models must be a list of models, not one {type(models).__name__}.")
     else:  # a generator may reuse its item's memory for the next
         listed = _copies(models)
@@ -53,8 +54,9 @@ def _copies(models: Iterable[Model]) -> list[Model]:
         if not isinstance(model, PATHS):
             flat = each(flatten, [model], [str(len(copies))])[0]
             tensors = [spool.copy(tensor) for tensor in flat.tensors]
-            # The result takes its container from the first model.
-            model = flat._replace(tensors=tensors, source=tensors, container=None if copies else flat.container)
+            # The result takes its form from the first container, which the generator may go on to change.
+            blank = None if copies else rebuild(form_of(flat.container), repeat(np.empty(0)))
+            model = flat._replace(tensors=tensors, source=tensors, container=blank)
         copies.append(model)
     return copies
 
@@ -78,10 +80,15 @@ def checked_weights(weights: Iterable[float], labels: Sequence[str]) -> list[flo
     return checked
 
 
+def listed_patterns(buffers: Any) -> list[str | int]:
+    return list(buffers) if isinstance(buffers, Iterable) and not isinstance(buffers, str) else [buffers]
+
+
 def _one_each(values: Any, count: int, what: str) -> list[Any]:
+    values = values.tolist() if isinstance(values, np.ndarray) or is_torch(values) else values
     if isinstance(values, str | Mapping | set) or not isinstance(values, Iterable):
         raise InvalidValueError(f"{what} must be a list in the order of the models, not a {type(values).__name__}.")
-    listed: list[Any] = values.tolist() if isinstance(values, np.ndarray) and values.ndim else list(values)
+    listed = list(values)
     if len(listed) != count:
         raise InvalidValueError(f"There are {count} models but {len(listed)} {what}.")
     return listed
@@ -97,5 +104,5 @@ def each(function: Callable[[Any], Result], items: Sequence[Any], labels: Sequen
         label = labels[len(results)]
         subject = "The base model" if label is BASE else f"Model {label!r}"
         against = f" (compared with {labels[0]!r})" if isinstance(error, MismatchError) and results else ""
-        raise type(error)(f"{subject}: {error}{against}.") from error.__cause__
+        raise type(error)(f"{subject}: {str(error).removesuffix('.')}{against}.") from error.__cause__
     return results

@@ -36,7 +36,7 @@ class _Inputs:
         self.opened: list[Opened | None] = []
         seen: dict[str, int] = {}
         for position, path in enumerate(self.paths[: self.count]):
-            if path and seen.setdefault(os.path.realpath(path), position) != position:
+            if path and seen.setdefault(os.path.realpath(folders.adapter_folder(path) or path), position) != position:
                 raise InvalidValueError(f"The model {str(path)!r} is given twice.")
 
     def are_adapters(self) -> bool:

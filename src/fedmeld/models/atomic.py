@@ -30,7 +30,7 @@ def replacing(path: Path) -> Iterator[Path]:
     """Give a temporary path beside `path`, which takes its place once it is written and synced."""
     temporary = partial_beside(path)
     try:
-        temporary.touch(exist_ok=False)
+        temporary.touch(0o600 if path.exists() else 0o666, exist_ok=False)  # the old file may be private
         mode = (path if path.exists() else temporary).stat().st_mode
         yield temporary
         temporary.chmod(mode)  # safetensors swaps in a file that only its owner can read

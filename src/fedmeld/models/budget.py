@@ -34,8 +34,8 @@ def size_text(size: float) -> str:
 
 
 @contextmanager
-def within(memory: int | str | None) -> Iterator[None]:
-    token = budget.set(budget.get() if memory is None else parse_size(memory))
+def within(memory: int | str) -> Iterator[None]:
+    token = budget.set(parse_size(memory))
     try:
         yield
     finally:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from fedmeld.errors import ModelError
-from fedmeld.models.tensors import Array, Remote, Tensor, as_tensor, is_torch, to_torch
+from fedmeld.models.tensors import Array, Remote, Tensor, as_tensor, as_tensors, is_torch, to_torch
 
 Model: TypeAlias = Any
 """An array, a list or (nested) dict of arrays, a torch module, or the path of a model file."""
@@ -55,15 +55,14 @@ def flatten(model: Model) -> Flat:
     if not _is_container(model):
         return Flat(SINGLE, [as_tensor(model, *SINGLE)], model)
     names, leaves = _children(model)
-    kinds = set(map(type, leaves))
-    if not all(issubclass(kind, np.ndarray) or kind.__name__ == "Tensor" for kind in kinds):
+    if not all(issubclass(kind, np.ndarray) or kind.__name__ == "Tensor" for kind in set(map(type, leaves))):
         found = list(_leaves(model, "", 0))
         names, leaves = tuple(name for name, _ in found), [leaf for _, leaf in found]
     if not leaves:
         raise ModelError("it holds no tensor")
     if isinstance(model, Mapping) and len(set(names)) < len(names):
         raise ModelError(f"two tensors are both called {Counter(names).most_common(1)[0][0]!r}")
-    return Flat(names, leaves if kinds == {np.ndarray} else list(map(as_tensor, leaves, names)), model, model)
+    return Flat(names, as_tensors(leaves, names), model, model)
 
 
 def _is_container(value: Any, depth: int = 0) -> bool:

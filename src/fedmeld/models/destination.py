@@ -13,7 +13,7 @@ from fedmeld.models.atomic import partial_beside, replacing, sync
 from fedmeld.models.containers import Form, rebuild
 from fedmeld.models.disk import File, Spool
 from fedmeld.models.files import FORMATS, NPY, SAFETENSORS, format_of
-from fedmeld.models.folders import INDEX, read_json
+from fedmeld.models.folders import INDEX, MODEL_FILES, read_json
 from fedmeld.models.formats import safetensors
 from fedmeld.models.formats.numpy import check_single
 from fedmeld.models.formats.safetensors import Put, Spec, Writer
@@ -26,9 +26,9 @@ class Destination:
     def __init__(self, name: str | os.PathLike[str], from_folders: bool) -> None:
         """A name with a model file's ending is a file. Any other is a folder, if it looks like one or inputs are."""
         self.path = Path(name)
-        folder_like = from_folders or not self.path.suffix or self.path.is_dir() or os.fspath(name).endswith(os.sep)
-        self.is_folder = folder_like and self.path.suffix.lower() not in (*FORMATS, ".gguf")
         with self._blamed():
+            folder_like = from_folders or not self.path.suffix or self.path.is_dir() or os.fspath(name).endswith(os.sep)
+            self.is_folder = folder_like and self.path.suffix.lower() not in (*FORMATS, ".gguf")
             self._target = Path(os.path.realpath(self.path))  # a link stays, and what it leads to is replaced
             if not self._target.parent.is_dir():
                 raise ModelError("its folder does not exist")
@@ -50,13 +50,19 @@ class Destination:
     def check_spares(self, inputs: Iterable[Path]) -> None:
         """Refuse to replace any of these files and folders, or a folder that holds anything but an earlier output."""
         with self._blamed():
-            for path in inputs if self._target.exists() else ():
-                if path.exists() and (self._target.samefile(path) or path.resolve().is_relative_to(self._target)):
+            for path in inputs:
+                if path.exists() and self._replaces(path):
                     raise ModelError(f"it would overwrite the input {str(path)!r}")
             if self.is_folder and self._target.exists() and not _is_replaceable(self._target):
                 raise ModelError("the folder holds files that no earlier merge left there; name a new or empty one")
             if self.is_folder and Path.cwd().is_relative_to(self._target):
                 raise ModelError("it is the current folder, which cannot be replaced; name a new one")
+
+    def _replaces(self, path: Path) -> bool:
+        """Loaders would also take a new model.safetensors in place of a folder's shards."""
+        if self._target.name in MODEL_FILES and self._target.parent.samefile(path):
+            return True
+        return self._target.exists() and (self._target.samefile(path) or path.resolve().is_relative_to(self._target))
 
     @contextmanager
     def file(self, specs: Mapping[str, Spec], form: Form, metadata: dict[str, str]) -> Iterator[Put]:
@@ -72,11 +78,12 @@ class Destination:
                 return
             draft = partial_beside(self._target)
             try:
+                draft.touch(0o600)
                 places = {name: str(place) for place, name in enumerate(specs)}
                 with Writer(draft, {places[name]: spec for name, spec in specs.items()}, {}) as writer:
                     yield lambda name, start, values: writer.put(places[name], start, values)
                 tensors = safetensors.open_tensors(File(draft), Spool())
-                kind.write(temporary, rebuild(_without_devices(form), tensors.values()), metadata)
+                kind.write(temporary, rebuild(_savable(form), tensors.values()), metadata)
             finally:
                 draft.unlink(missing_ok=True)
 
@@ -91,7 +98,7 @@ class Destination:
         """Write a folder of these files, a manifest with the notes, and safetensors under the name `weights`."""
         draft, shards = partial_beside(self._target), _shards(weights, specs) if shard else {weights: dict(specs)}
         with self._blamed(OSError), ExitStack() as cleanup:
-            draft.mkdir()
+            draft.mkdir(0o700 if self._target.exists() else 0o777)  # the old folder may be private
             cleanup.callback(shutil.rmtree, draft, ignore_errors=True)
             with ExitStack() as stack:
                 writers = {}
@@ -112,8 +119,12 @@ class Destination:
             _swap(draft, self._target)
 
 
-def _without_devices(form: Form) -> Form:
-    return [*form[:2], list(map(_without_devices, form[2]))] if isinstance(form, list) else None
+def _savable(form: Form) -> Form:
+    """Without devices, and with only the keys that `torch.load` accepts."""
+    if not isinstance(form, list):
+        return None
+    kind, keys, forms = form
+    return [kind, keys and [key if type(key) is int else str(key) for key in keys], list(map(_savable, forms))]
 
 
 def _shards(weights: str, specs: Mapping[str, Spec]) -> dict[str, dict[str, Spec]]:

@@ -13,7 +13,7 @@ DIFFUSERS_WEIGHTS = "diffusion_pytorch_model.safetensors"
 INDEX = ".index.json"
 
 # In the order in which transformers, diffusers and PEFT look for them.
-_MODEL_FILES = tuple(
+MODEL_FILES = tuple(
     name + ending for name in (WEIGHTS, DIFFUSERS_WEIGHTS, "pytorch_model.bin") for ending in ("", INDEX)
 )
 _ADAPTER_FILES = ADAPTER_WEIGHTS, "adapter_model.bin"
@@ -33,7 +33,7 @@ def model_folder(path: Path) -> Path | None:
 
 def weights_name(folder: Path) -> str:
     """The file that holds the folder's tensors, or lists their shards."""
-    known = _ADAPTER_FILES if adapter_folder(folder) else _MODEL_FILES
+    known = _ADAPTER_FILES if adapter_folder(folder) else MODEL_FILES
     for name in known:
         if (folder / name).exists():
             return name

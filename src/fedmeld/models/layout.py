@@ -1,6 +1,7 @@
 """The names, shapes, dtypes and roles of a model's tensors, and checking a model against them."""
 
 import math
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from itertools import accumulate, chain, cycle, groupby
@@ -16,6 +17,10 @@ from fedmeld.models.tensors import FLOAT32, FLOAT64, Array, DType, Tensor, chunk
 Shape = tuple[int, ...]
 
 _shape, _dtype = attrgetter("shape"), attrgetter("dtype")
+
+
+class OutOfRangeError(ModelError):
+    """A tensor in another dtype has values that the layout's cannot hold."""
 
 
 class Part:
@@ -136,7 +141,7 @@ class Layout:
             if is_floating(dtype) != is_floating(tensor.dtype) and tensor.shape and not plain_numbers:
                 raise MismatchError(f"tensor {name!r} is {tensor.dtype}, not {dtype}")
             if not _holds(dtype, tensor):
-                raise ModelError(f"tensor {name!r} has values that {dtype} cannot hold")
+                raise OutOfRangeError(f"tensor {name!r} has values that {dtype} cannot hold")
 
     def copy(self, tensors: Sequence[Tensor]) -> list[Array]:
         """A copy in our dtypes, in this process's memory."""
@@ -168,16 +173,28 @@ def dtypes_of(tensors: Sequence[Tensor]) -> tuple[DType, ...]:
     return tuple(map(_dtype, tensors))
 
 
-def common_dtypes(models: Iterable[tuple[DType, ...]]) -> tuple[DType, ...]:
-    """For each tensor, the narrowest dtype that holds it in all the models."""
-    return tuple(map(_promoted, zip(*map(_as_numbers, models), strict=True)))
+def majority_dtypes(models: Iterable[Sequence[Tensor]]) -> tuple[DType, ...]:
+    """For each tensor, the dtype of most models, so that a few can neither widen nor narrow the result."""
+    kinds = Counter(map(dtypes_of, models))
+    columns = list(zip(*map(_as_numbers, kinds), strict=True))
+    chosen = {column: _majority_dtype(column, kinds.values()) for column in set(columns)}
+    return tuple(chosen[column] for column in columns)
 
 
-def _promoted(given: Sequence[DType]) -> DType:
-    floats = {dtype for dtype in given if is_floating(dtype)}
-    if floats:
-        return floats.pop() if len(floats) == 1 else FLOAT64 if FLOAT64 in floats else FLOAT32
-    return np.result_type(*given) if all(dtype.kind in "iub" for dtype in given) else given[0]
+def _majority_dtype(given: Sequence[DType], counts: Iterable[int]) -> DType:
+    """Without a majority, the narrowest dtype that holds more than half."""
+    floats: Counter[DType] = Counter()
+    integers: Counter[DType] = Counter()
+    for dtype, count in zip(given, counts, strict=True):
+        if _is_supported(dtype):
+            (floats if is_floating(dtype) else integers)[dtype] += count
+    votes = max(floats, integers, key=Counter.total)
+    [(usual, count)] = votes.most_common(1)
+    if 2 * count > votes.total():
+        return usual
+    widths = sorted(dtype.itemsize for dtype in votes.elements())
+    held = [dtype for dtype in votes if dtype.itemsize <= widths[len(widths) // 2]]
+    return np.result_type(*held) if votes is integers else FLOAT64 if FLOAT64 in held else FLOAT32
 
 
 def _as_numbers(dtypes: tuple[DType, ...]) -> tuple[DType, ...]:
@@ -200,8 +217,12 @@ def _layout(
     return Layout(names, shapes, _as_numbers(dtypes), declared, local)
 
 
+def _is_supported(dtype: DType) -> bool:
+    return is_floating(dtype) or dtype.kind in "iub"
+
+
 def _check_supported(name: str, dtype: DType) -> None:
-    if not is_floating(dtype) and dtype.kind not in "iub":
+    if not _is_supported(dtype):
         held = "text or other objects" if dtype.kind in "OUS" else str(dtype)
         raise ModelError(f"tensor {name!r} holds {held}; only floats of 16 to 64 bits, integers and booleans merge")
 

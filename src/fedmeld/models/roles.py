@@ -1,8 +1,10 @@
 """Finding tensors by pattern, by layer, and by being statistics (buffers) rather than trained."""
 
+import operator
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from fnmatch import fnmatchcase
+from typing import SupportsIndex
 
 from fedmeld.errors import InvalidValueError, listing
 
@@ -17,10 +19,11 @@ def matching(names: Sequence[str], patterns: Iterable[str | int]) -> frozenset[s
     """The names that the user's names, layers, shell patterns or indices pick. Each must pick at least one."""
     found: set[str] = set()
     for pattern in [patterns] if isinstance(patterns, str) else patterns:
-        if isinstance(pattern, int):
-            picked = [names[pattern]] if -len(names) <= pattern < len(names) else []
-        else:
+        if isinstance(pattern, str):
             picked = [name for name in names if f"{name}.".startswith(f"{pattern}.") or fnmatchcase(name, pattern)]
+        else:
+            in_range = isinstance(pattern, SupportsIndex) and -len(names) <= operator.index(pattern) < len(names)
+            picked = [names[pattern]] if in_range else []
         if not picked:
             raise InvalidValueError(f"{pattern!r} matches no tensor. The model has {listing(names)}.")
         found.update(picked)

@@ -3,7 +3,8 @@
 import math
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence, ValuesView
+from contextlib import suppress
 from functools import cache
 from typing import Any, TypeAlias, cast
 
@@ -73,10 +74,29 @@ def as_tensor(value: Any, name: str) -> Tensor:
     """The value as an ndarray, or as a `Remote`, without a copy where it already holds numbers."""
     try:
         if is_torch(value):
+            if value.is_meta:
+                raise ValueError("it is on the meta device, and has no values")
             return _host_view(value) if value.is_cpu else DeviceTensor(value)
-        return value if isinstance(value, Remote) else np.asarray(value)
+        if type(value) is np.ndarray or isinstance(value, Remote):
+            return value
+        if isinstance(value, Iterator | ValuesView):
+            raise TypeError(f"it is a {type(value).__name__}; put list() around it")
+        if isinstance(value, np.ndarray) and np.ma.is_masked(value):
+            raise ValueError("some of its values are masked")
+        return np.asarray(value)
     except (TypeError, ValueError, RuntimeError) as error:
         raise ModelError(f"tensor {name!r} is not a dense array of numbers ({error})") from error
+
+
+def as_tensors(values: list[Any], names: Sequence[str]) -> list[Tensor]:
+    """`as_tensor` of each, with no Python call for each where all are plain arrays or plain CPU tensors."""
+    kinds = set(map(type, values))
+    if kinds == {np.ndarray}:
+        return values
+    if (torch := sys.modules.get("torch")) and kinds == {torch.Tensor}:
+        with suppress(TypeError, RuntimeError):  # bfloat16, on a device, or needing gradients
+            return list(map(torch.Tensor.numpy, values))
+    return list(map(as_tensor, values, names))
 
 
 def _host_view(tensor: Any) -> Array:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from fedmeld import kernels
 from fedmeld.cohort.geometry import LARGEST_SQUARED_NORM
 from fedmeld.cohort.matrix import Point, spans
 from fedmeld.cohort.passes import squared_norms
@@ -85,8 +86,19 @@ def _flaw(layout: Layout, tensors: Sequence[Tensor]) -> str:
     return "its values are so large that its squared norm overflows"
 
 
+def _begin_apart(tensors: Sequence[Any]) -> bool:
+    """Whether these are arrays that hold values at different addresses. A quick test for many."""
+    if set(map(type, tensors)) != {np.ndarray} or not all(tensor.size for tensor in tensors):
+        return not tensors
+    addresses = np.fromiter(map(id, tensors), np.int64, len(tensors))
+    kernels.replace_ids_by_addresses(addresses)
+    return len(set(addresses.tolist())) == len(tensors)
+
+
 def check_distinct_memory(names: Sequence[str], flats: Sequence[Flat]) -> None:
     """Distinct containers over the same memory are one network, whose older states are lost."""
+    if _begin_apart([flat.tensors[0] for flat in flats if flat.names != SINGLE]):
+        return
     groups: dict[object, list[int]] = {}
     for position, flat in enumerate(flats):
         if flat.names != SINGLE:

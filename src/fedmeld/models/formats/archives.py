@@ -24,7 +24,7 @@ class _Wary(io.BufferedReader):
 
 @contextmanager
 def open_archive(file: File) -> Iterator[zipfile.ZipFile]:
-    with file.opened() as raw, zipfile.ZipFile(_Wary(raw)) as archive:
+    with file.opened() as raw, _Wary(raw) as wary, zipfile.ZipFile(wary) as archive:
         members = archive.infolist()
         check_count(len(members))
         check_expansion(sum(member.file_size for member in members), file.size)

@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from fedmeld.errors import FedmeldError, ModelError, listing
+from fedmeld.errors import FedmeldError, ModelError
 from fedmeld.models.budget import budget, size_text
 from fedmeld.models.containers import Model, flatten, form_of, rebuild
 from fedmeld.models.disk import File, FileTensor, Spool
@@ -51,12 +51,22 @@ def _load(file: File, device: str) -> Any:
             content = _torch().load(io.BufferedReader(raw), map_location=device, weights_only=True)
     except pickle.UnpicklingError as error:
         raise ModelError(_UNSAFE) from error
-    if isinstance(content, Mapping):
-        inner = [key for key in _CHECKPOINT_KEYS if isinstance(content.get(key), Mapping)]
-        if len(inner) > 1:
-            raise ModelError(f"it holds more than one model, under {listing(inner)}")
-        return content[inner[0]] if inner else content
-    return content
+    return _without_training_state(content) if isinstance(content, Mapping) else content
+
+
+def _without_training_state(content: Mapping[Any, Any]) -> Any:
+    """A checkpoint's model. State dicts beside it, such as a head's, stay with it under their keys."""
+    named = [key for key in _CHECKPOINT_KEYS if isinstance(content.get(key), Mapping)]
+    if not named:
+        return content
+    models = {key: value for key, value in content.items() if key in named or _is_state_dict(value)}
+    return models if len(models) > 1 else content[named[0]]
+
+
+def _is_state_dict(value: Any) -> bool:
+    """Scalars alone are metrics, and integers alone the states of random generators."""
+    tensors = list(value.values()) if isinstance(value, Mapping) else []
+    return all(map(is_torch, tensors)) and any(tensor.ndim and tensor.is_floating_point() for tensor in tensors)
 
 
 def _converted(content: Any, file: File, convert: Callable[[str, Any], Tensor]) -> Model:
@@ -131,13 +141,7 @@ def _open_whole(file: File, spool: Spool, size: int, zipped: bool) -> Model:
         )
     if not zipped:
         _check_pickle(file.bytes(0, file.size))
-
-    def spooled(name: str, tensor: Any) -> Tensor:
-        if tensor.is_meta:
-            raise ModelError(f"tensor {name!r:.80} was saved from the meta device, and has no values")
-        return spool.copy(as_tensor(tensor, name))
-
-    return _converted(_load(file, "cpu"), file, spooled)
+    return _converted(_load(file, "cpu"), file, lambda name, tensor: spool.copy(as_tensor(tensor, name)))
 
 
 def write(path: Path, model: Model, _: dict[str, str]) -> None:
