@@ -3,12 +3,15 @@
 import math
 from collections.abc import Mapping
 from functools import lru_cache
+from numbers import Real
 from typing import Any
 
 from fedmeld.errors import FedmeldError, InvalidValueError
 
 Ledger = Mapping[tuple[float, float], int]
 """How many releases were made with each noise multiplier and Poisson rate (1 for no sampling)."""
+
+_MOST_NOISE = 1e8  # more is counted as this much, so that its square cannot overflow
 
 
 def _library() -> Any:
@@ -20,14 +23,15 @@ def _library() -> Any:
 
 
 def _check_delta(delta: float) -> None:
-    if not 0 < delta < 1:
+    if not isinstance(delta, Real) or not 0 < float(delta) < 1:
         raise InvalidValueError(f"delta must lie between 0 and 1, not {delta!r}.")
 
 
 def epsilon(ledger: Ledger, delta: float) -> float:
     """The ε that these releases spend together, for one client's whole contribution against a zero one."""
     _check_delta(delta)
-    return _epsilon(tuple(sorted((*kind, count) for kind, count in ledger.items() if count)), delta)
+    releases = ((min(noise, _MOST_NOISE), rate, count) for (noise, rate), count in ledger.items() if count)
+    return _epsilon(tuple(sorted(releases)), delta)
 
 
 @lru_cache(maxsize=256)

@@ -89,3 +89,71 @@ def test_what_becomes_of_a_run_in_the_folder(tmp_path):
     assert server_in(tmp_path, existing="resume").round == 1
     assert server_in(tmp_path, existing="move").round == 0
     assert [fm.Server.load(folder).round for folder in tmp_path.glob("previous-*")] == [1]
+
+
+def test_retuning_between_the_halves_of_a_round_holds():
+    server = server_in(None, "sgd")
+    proposal = server.propose(updates(1))
+    server.retune("sgd(lr=2)")
+    server.commit(proposal)
+    assert server.strategy.optimizer.lr == 2
+
+
+def test_notes_may_hold_tensors_and_nan(tmp_path):
+    server = server_in(tmp_path, keep=fm.Keep(1, highest="grade"))
+    server.commit(server.propose(updates(1)), sizes=np.arange(2))
+    server.annotate(evaluation={"accuracy": np.float32(0.5), "loss": np.nan, "grade": "good"})
+    [record] = fm.Server.load(tmp_path).history
+    assert (record["sizes"], record["evaluation"]) == ([0, 1], {"accuracy": 0.5, "loss": None, "grade": "good"})
+
+
+@pytest.mark.parametrize("notes", [{"round": 7}, {"evaluation": 0.9}, {"metrics": {"a": "b"}}, {"thing": object()}])
+def test_a_note_that_would_spoil_the_history_is_refused(notes, tmp_path):
+    server = server_in(tmp_path)
+    server.step(updates(1))
+    before = server.history
+    with pytest.raises(fm.FedmeldError, match=r"[Nn]ote"):
+        server.annotate(**notes)
+    assert fm.Server.load(tmp_path).history == server.history == before
+
+
+@pytest.mark.filterwarnings("ignore:With .* clients a round")
+def test_a_second_try_at_a_private_round_does_not_tell_how_many_were_drawn():
+    server = server_in(None, "poisson(0.5), private_mean(clip=9, noise_multiplier=0, insecure_noise_seed=0)")
+    names = server.select(map(str, range(7)))
+    replies = [fm.Update([np.ones(2)], client=name) for name in [*names, "stranger"]]
+    for _ in range(2):
+        assert server.propose(replies).model[0][0] == pytest.approx(len(names) / 3.5)
+    assert server._now.ledger == {(0, 0.5): 1, (0, 1): 1}
+
+
+def test_a_private_history_does_not_say_why_a_round_was_skipped():
+    server = server_in(None, "private_mean(clip=1)")
+    server.skip("oslo did not reply")
+    assert server.last_record["skipped"] == "private"
+
+
+def test_nameless_replies_to_an_invitation_cost_no_privacy():
+    server = server_in(None, "private_mean(clip=1)")
+    server.select(["bern", "oslo"])
+    with pytest.raises(fm.RoundError, match="client=name"):
+        server.step([[np.ones(2)], [np.ones(2)]])
+    assert (server.round, server.epsilon()) == (0, 0)
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda: server_in(None).select(10),
+        lambda: server_in(None).invite("oslo"),
+        lambda: server_in(None).preview(updates(1)[0]),
+        lambda: server_in(None, "private_mean(1)").epsilon("1e-5"),
+        lambda: server_in(None, validate=0.9),
+        lambda: server_in(True),
+        lambda: server_in(""),
+        lambda: fm.Keep(lowest=True),
+    ],
+)
+def test_an_argument_of_the_wrong_kind_is_named(call):
+    with pytest.raises(fm.FedmeldError, match=r"takes a list|delta|validate|folder|name of a metric"):
+        call()

@@ -209,3 +209,40 @@ def test_inspect(fedmeld, tmp_path):
     assert (code, "parameters   5,000" in out, "[bold]bern\\n: tensor 'array' has shape" in out) == (0, True, True)
     assert json.loads(fedmeld("inspect", "run", "--json")[1])["checkpoints"] == [0, 1, 2, 3, 4]
     assert "holds no checkpoint" in fedmeld("inspect", "elsewhere")[2]
+
+
+@pytest.mark.parametrize("name", ["run.json", "history.jsonl"])
+def test_a_users_own_file_is_never_overwritten(name, tmp_path):
+    (tmp_path / name).write_text('{"mine": 1}')
+    with pytest.raises(fm.CheckpointError, match="would overwrite"):
+        started(tmp_path)
+    started(tmp_path, existing="move")
+    assert [path.read_text() for path in tmp_path.glob(f"previous-*/{name}")] == ['{"mine": 1}']
+
+
+def test_a_lost_history_does_not_cost_the_best_round(tmp_path):
+    advance(fm.Server(np.zeros(2), checkpoints=tmp_path, keep=fm.Keep(1, lowest="loss")), 1, 5, 6)
+    (tmp_path / "history.jsonl").unlink()
+    with pytest.warns(fm.FedmeldWarning, match="lacks 3"):
+        advance(fm.Server.load(tmp_path), 7, 8)
+    assert rounds_in(tmp_path) == [1, 3, 4, 5]
+
+
+def test_keys_of_every_kind_come_back(tmp_path):
+    model = {("dense", "kernel"): np.ones(2), 3: {"a": np.ones(1)}}
+    fm.Server(model, checkpoints=tmp_path)
+    assert list(fm.Server.load(tmp_path).model) == list(model)
+
+
+def test_a_resumed_run_takes_the_container_that_it_is_given(tmp_path):
+    fm.Server({"w": np.zeros(2)}, checkpoints=tmp_path).step([{"w": np.ones(2)}])
+    server = fm.Server({"w": torch.zeros(2).double()}, checkpoints=tmp_path, existing="resume")
+    assert torch.equal(server.model["w"], torch.ones(2).double())
+
+
+@pytest.mark.parametrize("strategy", ["mean", "median", "krum", "geometric_median", "robust"])
+def test_extreme_updates_leave_a_history_that_reads_back(strategy, tmp_path):
+    server = fm.Server(np.zeros(2), strategy, checkpoints=tmp_path)
+    values = [1e-300, 0, 1, 2, 3, 4, 5, 1e150, 1e300]
+    server.step([fm.Update(np.full(2, 1.0 * v), client=f"\ud800{v}", metrics={"m": v}) for v in values])
+    assert fm.Server.load(tmp_path).history == server.history

@@ -1,5 +1,6 @@
 """The committed run in format 1 stays readable. Its values follow from `updates` by hand."""
 
+import json
 import shutil
 from pathlib import Path
 
@@ -8,6 +9,7 @@ import pytest
 
 import fedmeld as fm
 from fedmeld.checkpoints.overview import overview
+from fedmeld.checkpoints.snapshot import sealed, unsealed
 
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "format-1"
 
@@ -56,3 +58,52 @@ def test_it_loads_whole_and_goes_on(run):
     server.step(updates(server.model))
     assert values(fm.Server.load(run)) == expected(7 + 10.5 + 12.25, 3)
     assert values(fm.Server.load(run, 1)) == expected(7, 1)
+
+
+def amend(run, change):
+    path = run / "round-000002/metadata.json"
+    metadata = unsealed(path)
+    change(metadata)
+    path.write_bytes(sealed(metadata))
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda metadata: metadata["checksums"].pop("state.safetensors"),
+        lambda metadata: metadata["container"][2].pop(),
+        lambda metadata: metadata["settings"].update(keep={"last": 0}),
+        lambda metadata: metadata.update(round=1),
+        lambda metadata: metadata.update(strategy="mean"),
+        lambda metadata: metadata.update(buffers=["fc.weight"]),
+        lambda metadata: metadata.update(ledger=[{"noise_multiplier": 1, "sampling_rate": 2, "rounds": 1}]),
+    ],
+)
+def test_metadata_that_does_not_fit_counts_as_damage(change, run):
+    amend(run, change)
+    with pytest.warns(fm.FedmeldWarning, match="Using round 1"):
+        assert values(fm.Server.load(run)) == expected(7, 1)
+
+
+def test_a_record_of_the_wrong_types_is_skipped_and_no_other_takes_its_notes(run):
+    first, second = fm.Server.load(run).history
+    (run / "history.jsonl").write_text(f"{json.dumps(first)}\n{json.dumps(second | {'norms': {'bern': 'x'}})}\n")
+    with pytest.warns(fm.FedmeldWarning, match="lacks 1 of 2"):
+        server = fm.Server.load(run)
+    server.annotate(note=1)
+    assert server.history == [first, {"round": 2, "note": 1}]
+
+
+def test_a_device_that_this_machine_lacks_becomes_the_cpu(run):
+    amend(run, lambda metadata: metadata["container"].__setitem__(2, ["cuda:99"] * 5))
+    with pytest.warns(fm.FedmeldWarning, match="cuda:99"):
+        server = fm.Server.load(run)
+    assert (values(server), str(server.model["fc.weight"].device)) == (expected(17.5, 2), "cpu")
+
+
+def test_a_file_that_cannot_be_opened_is_our_error(run):
+    (run / "history.jsonl").unlink()
+    (run / "history.jsonl").mkdir()
+    for read in (fm.Server.load, overview):
+        with pytest.raises(fm.CheckpointError, match="Cannot read"):
+            read(run)

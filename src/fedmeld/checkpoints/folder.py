@@ -2,13 +2,17 @@
 
 import re
 import secrets
-from collections.abc import Callable, Iterable
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from numbers import Integral
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
+from safetensors import SafetensorError
+
 from fedmeld.accounting import Ledger
-from fedmeld.checkpoints.snapshot import METADATA, ledger_from_json, now, unsealed
+from fedmeld.checkpoints.schema import Metadata, RunFile
+from fedmeld.checkpoints.snapshot import METADATA, ledger_from_json, now, round_name, unsealed
 from fedmeld.errors import CheckpointError, DamagedCheckpointError, warn
 
 Result = TypeVar("Result")
@@ -17,8 +21,16 @@ RUN, HISTORY = "run.json", "history.jsonl"
 _ROUND = re.compile(r"round-(\d{6,})")
 
 
+@contextmanager
+def reporting(task: str) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, SafetensorError) as error:
+        raise CheckpointError(f"Cannot {task}: {error}") from error
+
+
 def round_folder(folder: Path, round: int) -> Path:
-    return folder / f"round-{round:06d}"
+    return folder / round_name(round)
 
 
 def rounds_in(folder: Path) -> list[int]:
@@ -53,7 +65,7 @@ def head_of(folder: Path) -> Head:
     # The ledger only ever grows, so each round's copy stands in for a damaged run.json.
     for path in (folder / RUN, *(round_folder(folder, round) / METADATA for round in reversed(rounds))):
         with suppress(DamagedCheckpointError):
-            content = unsealed(path)
+            content = unsealed(path, RunFile if path.name == RUN else Metadata)
             return Head(
                 content["run"], content.get("writer"), max(rounds, default=None), ledger_from_json(content["ledger"])
             )
@@ -66,8 +78,10 @@ def read_newest(folder: Path, read: Callable[[Path], Result], round: int | None 
     if not rounds:
         hint = f" Give the run's folder, {folder.parent}." if _ROUND.fullmatch(folder.name) else ""
         raise CheckpointError(f"{folder} holds no checkpoint.{hint}")
-    if round is not None and round not in rounds:
-        raise CheckpointError(f"{folder} has no round {round}. It has {len(rounds)}, from {rounds[0]} to {rounds[-1]}.")
+    if round is not None and (not isinstance(round, Integral) or round not in rounds):
+        raise CheckpointError(
+            f"{folder} has no round {round!r}. It has {len(rounds)}, from {rounds[0]} to {rounds[-1]}."
+        )
     damage: list[str] = []
     for candidate in reversed(rounds) if round is None else [round]:
         try:

@@ -2,19 +2,43 @@
 
 import json
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 from tempfile import SpooledTemporaryFile
 from typing import Any
 
-from fedmeld.errors import warn
+from fedmeld.checkpoints.schema import RoundRecord
+from fedmeld.errors import InvalidValueError, warn
 
 Record = dict[str, Any]
 
 
 def encoded(record: Record) -> bytes:
     return json.dumps(record, allow_nan=False).encode() + b"\n"
+
+
+def noted(record: Record, notes: Mapping[str, Any]) -> Record:
+    """The record with a user's notes, as it will read back: tensors become numbers, and NaN or infinity None."""
+    if not notes:
+        return record
+    if "round" in notes:
+        raise InvalidValueError("A note cannot be called 'round': the record has its own.")
+    try:
+        result: Record = record | json.loads(json.dumps(notes, default=_plain), parse_constant=lambda _: None)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise InvalidValueError(f"Notes must be numbers, text, lists or dicts: {error}.") from None
+    if flaw := RoundRecord.flaw(result):
+        raise InvalidValueError(f"A note does not fit the history. {flaw}.")
+    return result
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return dict(value)
+    if not hasattr(value, "tolist"):
+        raise TypeError(f"one is of type {type(value).__name__}")
+    return value.tolist()
 
 
 class History:
@@ -56,10 +80,10 @@ def read_history(path: Path, last_round: int) -> list[Record]:
     def parsed() -> Iterator[Record]:
         with path.open("rb") as file:
             for line in file:
-                with suppress(ValueError, TypeError, KeyError, RecursionError):
+                with suppress(ValueError, RecursionError):
                     record = json.loads(line)
                     encoded(record)
-                    if isinstance(record["round"], int) and 0 < record["round"] <= last_round:
+                    if not RoundRecord.flaw(record) and record["round"] <= last_round:
                         yield record
 
     records = _merged(parsed()) if path.exists() else []

@@ -22,6 +22,8 @@ class Keep:
     def __post_init__(self) -> None:
         if not isinstance(self.last, int) or isinstance(self.last, bool) or self.last < 1:
             raise InvalidValueError(f"keep must be a Keep, or a number of rounds from 1 up, not {self.last!r}.")
+        if not all(isinstance(name, str | None) for name in (self.lowest, self.highest)):
+            raise InvalidValueError("Keep's lowest or highest is the name of a metric, such as 'loss'.")
         if self.lowest and self.highest:
             raise InvalidValueError("Keep takes lowest or highest, not both.")
 
@@ -34,7 +36,9 @@ class Keep:
         value = (record.get("metrics", {}) | record.get("evaluation", {})).get(self.metric)
         if self.metric == "score":
             value = record.get("score", value)
-        return None if value is None else -value if self.lowest else value
+        if not isinstance(value, int | float):
+            return None
+        return -value if self.lowest else value
 
     def surplus(self, merits: Mapping[int, float | None]) -> list[int]:
         """The rounds to delete, out of those on disk."""

@@ -8,17 +8,16 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from fedmeld import __version__
 from fedmeld.accounting import Ledger
 from fedmeld.checkpoints.keep import Keep
-from fedmeld.errors import CheckpointError, DamagedCheckpointError
+from fedmeld.checkpoints.schema import Metadata, Schema
+from fedmeld.errors import CheckpointError, DamagedCheckpointError, printable
 from fedmeld.models.atomic import sync
-from fedmeld.models.containers import Flat, Form
+from fedmeld.models.containers import Form, Model, rebuild
 from fedmeld.models.files import SAFETENSORS
 from fedmeld.models.layout import Layout
-from fedmeld.models.tensors import Array
+from fedmeld.models.tensors import Array, Tensor
 from fedmeld.steps.base import State
 from fedmeld.strategy import Strategy
 
@@ -49,9 +48,17 @@ class Snapshot:
     states: Sequence[State]
     ledger: Ledger
 
+    def model(self, tensors: Sequence[Tensor] | None = None) -> Model:
+        """A copy of its tensors, or of others like them, in the user's container."""
+        return rebuild(self.form, self.layout.copy(self.tensors if tensors is None else tensors))
+
 
 def now() -> str:
     return datetime.now(UTC).isoformat(timespec="seconds")
+
+
+def round_name(round: int) -> str:
+    return f"round-{round:06d}"
 
 
 def ledger_to_json(ledger: Ledger) -> list[dict[str, float]]:
@@ -67,7 +74,7 @@ def sealed(content: dict[str, Any]) -> bytes:
     return json.dumps(content | {"crc32": zlib.crc32(json.dumps(content).encode())}, indent=1).encode()
 
 
-def unsealed(path: Path) -> dict[str, Any]:
+def unsealed(path: Path, schema: type[Schema] | None = None) -> dict[str, Any]:
     try:
         with path.open("rb") as file:
             content: dict[str, Any] = json.loads(file.read(_LARGEST_JSON_BYTES))
@@ -78,10 +85,10 @@ def unsealed(path: Path) -> dict[str, Any]:
         whole = False
     if not whole:
         raise DamagedCheckpointError(f"{path} is damaged")
-    if content.get("format") != FORMAT:
-        raise CheckpointError(
-            f"{path} has format {content.get('format')}, and this fedmeld reads {FORMAT}. Upgrade it."
-        )
+    if (format := content.get("format")) != FORMAT:
+        raise CheckpointError(f"{path} has format {format!r:.20}, and this fedmeld reads {FORMAT}. Upgrade it.")
+    if flaw := schema and schema.flaw(content):
+        raise DamagedCheckpointError(f"{path} is invalid ({printable(flaw)})")
     return content
 
 
@@ -125,40 +132,24 @@ def write(snapshot: Snapshot, folder: Path) -> None:
     try:
         (folder / METADATA).write_bytes(sealed(metadata))
     except TypeError as error:
-        raise CheckpointError(f"A checkpointed model's keys must be strings or integers ({error}).") from None
+        raise CheckpointError(
+            f"A checkpointed model's keys must be strings, Python numbers or tuples ({error})."
+        ) from None
     for path in (*(folder / name for name in (*files, METADATA)), folder):
         sync(path)
 
 
 def verified_metadata(folder: Path) -> dict[str, Any]:
     """The metadata, once every file is found whole."""
-    metadata = unsealed(folder / METADATA)
+    metadata = unsealed(folder / METADATA, Metadata)
+    if folder.name != round_name(metadata["round"]):
+        raise DamagedCheckpointError(f"{folder} holds round {metadata['round']}")
     for name in (MODEL, STATE):
-        expected = metadata["checksums"].get(name)
-        if expected is not None and not ((folder / name).is_file() and _checksum(folder / name) == expected):
+        found = _checksum(folder / name) if (folder / name).is_file() else None
+        if found != metadata["checksums"].get(name) or (name == MODEL and found is None):
             raise DamagedCheckpointError(f"{folder / name} is damaged or missing")
     return metadata
 
 
 def same_content(first: Path, second: Path) -> bool:
     return verified_metadata(first) | {"time": ""} == unsealed(second / METADATA) | {"time": ""}
-
-
-def read(folder: Path) -> Snapshot:
-    metadata = verified_metadata(folder)
-    strategy, names = Strategy.parse(metadata["strategy"]), tuple(metadata["tensors"])
-    model = SAFETENSORS.read(folder / MODEL)
-    flat = Flat(names, [model[name] for name in names], model, buffers=frozenset(metadata["buffers"]))
-    layout = strategy.layout(flat)
-    arrays = SAFETENSORS.read(folder / STATE) if STATE in metadata["checksums"] else {}
-    master = np.array(arrays.pop("master")) if "master" in arrays else None
-    states: list[State] = [{} for _ in strategy.steps]
-    for key, array in arrays.items():
-        place, _, name = key.partition(".")
-        states[int(place)][name] = np.array(array)
-    keep = metadata["settings"]["keep"]
-    settings = Settings(**metadata["settings"] | {"keep": keep and Keep(**keep)})
-    return Snapshot(
-        metadata["run"], metadata["round"], strategy, settings, layout, metadata["container"],
-        layout.copy(flat.tensors), master, states, ledger_from_json(metadata["ledger"]),
-    )  # fmt: skip

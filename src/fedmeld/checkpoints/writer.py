@@ -3,17 +3,16 @@
 import os
 import secrets
 import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 from weakref import WeakValueDictionary
 
 from filelock import BaseFileLock, FileLock, Timeout
-from safetensors import SafetensorError
 
 from fedmeld.checkpoints import snapshot as files
-from fedmeld.checkpoints.folder import HISTORY, RUN, Head, head_of, move_aside, round_folder, rounds_in
+from fedmeld.checkpoints.folder import HISTORY, RUN, Head, head_of, move_aside, reporting, round_folder, rounds_in
 from fedmeld.checkpoints.history import History, Record, encoded
+from fedmeld.checkpoints.schema import RunFile
 from fedmeld.checkpoints.snapshot import FORMAT, Snapshot, ledger_to_json, sealed, unsealed
 from fedmeld.errors import CheckpointError, DamagedCheckpointError
 from fedmeld.models.atomic import PARTIAL, partial_beside, replacing, sync
@@ -102,12 +101,8 @@ class Writer:
             return self._tidy and files.verified_metadata(round_folder(self.folder, round))["round"] == round
         return False
 
-    @contextmanager
-    def _reporting(self) -> Iterator[None]:
-        try:
-            yield
-        except (OSError, SafetensorError) as error:
-            raise CheckpointError(f"Cannot write a checkpoint in {self.folder}: {error}") from error
+    def _reporting(self) -> AbstractContextManager[None]:
+        return reporting(f"write a checkpoint in {self.folder}")
 
     def _claim(self, snapshot: Snapshot) -> None:
         if self._expected is None:
@@ -118,10 +113,14 @@ class Writer:
         lock, head = _locked(self.folder), head_of(self.folder)
         if self._expected not in (None, head):
             raise CheckpointError(f"Another server has written to {self.folder} since this one was loaded.")
-        if head.run != snapshot.run and (head.newest is not None or head.ledger):
+        holds_run = head.newest is not None or bool(head.ledger)
+        foreign = [name for name in (RUN, HISTORY) if head.run is None and (self.folder / name).exists()]
+        if head.run != snapshot.run and (holds_run or foreign):
             if not self._afresh:
                 raise CheckpointError(
                     f"{self.folder} already holds a run. Resume it with Server.load, or choose another folder."
+                    if holds_run
+                    else f"A checkpoint would overwrite {self.folder / foreign[0]}. Move it, or choose another folder."
                 )
             rounds = [round_folder(self.folder, round) for round in rounds_in(self.folder)]
             others = [path for name in (_REPLACED, HISTORY, RUN) for path in self.folder.glob(name)]
@@ -135,7 +134,7 @@ class Writer:
 
     def _check_still_ours(self) -> None:
         try:
-            writer = unsealed(self.folder / RUN)["writer"]
+            writer = unsealed(self.folder / RUN, RunFile)["writer"]
         except DamagedCheckpointError:
             raise self._deleted() from None
         if writer != self._token:
@@ -168,7 +167,9 @@ class Writer:
             file.writelines(history.lines())
         if keep := snapshot.settings.keep:
             merits = {record["round"]: keep.merit(record) for record in history.records()}
-            self._merits = {round: merits.get(round) for round in (*rounds_in(self.folder), snapshot.round)}
+            # A round whose record is lost may be the best, so it is never up for deletion.
+            rounds = [round for round in rounds_in(self.folder) if round in merits or not round or not keep.metric]
+            self._merits = {round: merits.get(round) for round in (*rounds, snapshot.round)}
 
     def _publish(self, partial: Path, snapshot: Snapshot, record: Record | None) -> None:
         target = round_folder(self.folder, snapshot.round)

@@ -4,7 +4,7 @@ import os
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
-from fedmeld.errors import InvalidValueError
+from fedmeld.errors import InvalidValueError, RoundError
 from fedmeld.models.budget import HELD_BYTES
 from fedmeld.models.containers import Flat, flatten
 from fedmeld.models.disk import Spool
@@ -64,6 +64,9 @@ class Intake:
     def _check(self, given: Any, position: int, spool: Spool) -> list[tuple[Entry, Flat]]:
         update = given if isinstance(given, Update) else Update(given)
         name = str(position if update.client is None else update.client)
+        if update.client is None and self.invited is not None and name not in self.invited:
+            # Rejecting it would spend a private round on noise alone, and no log would say so.
+            raise RoundError("Clients were invited by name, and an update has none. Give it: Update(…, client=name).")
         if name in self.names:
             self.repeated[name] = "its name is repeated; only its first update counts"
             return []

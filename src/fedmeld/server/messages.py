@@ -9,7 +9,7 @@ from typing import Any
 
 from fedmeld.checkpoints.history import Record
 from fedmeld.checkpoints.snapshot import Snapshot, now
-from fedmeld.models.containers import Model, rebuild
+from fedmeld.models.containers import Model
 from fedmeld.strategy import Strategy
 
 
@@ -75,7 +75,7 @@ class Proposal:
     @property
     def model(self) -> Model:
         """A copy of the new model."""
-        return rebuild(self.snapshot.form, self.snapshot.layout.copy(self.snapshot.tensors))
+        return self.snapshot.model()
 
 
 def summary(record: Record) -> str:

@@ -4,31 +4,28 @@ import logging
 import math
 import os
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, Self
+from typing import Any, Literal, Self
 
 from fedmeld import accounting
-from fedmeld.checkpoints import snapshot as snapshots
-from fedmeld.checkpoints.folder import HISTORY, head_of, most_spent, read_newest, rounds_in
-from fedmeld.checkpoints.history import History, Record, read_history
+from fedmeld.checkpoints.folder import rounds_in
+from fedmeld.checkpoints.history import History, Record, noted
 from fedmeld.checkpoints.keep import Keep
+from fedmeld.checkpoints.resume import restore
 from fedmeld.checkpoints.snapshot import Settings, Snapshot
 from fedmeld.checkpoints.writer import Writer
-from fedmeld.errors import InvalidValueError, ModelError, RoundError, StrategyError, warn
+from fedmeld.errors import InvalidValueError, RoundError, StrategyError, warn
 from fedmeld.models.containers import Model, flatten, rebuild
 from fedmeld.models.layout import Layout
-from fedmeld.models.tensors import Tensor
-from fedmeld.rounds.round import Outcome, Round, describe
-from fedmeld.rounds.screening import check_finite
-from fedmeld.rounds.stream import merge_stream
+from fedmeld.server.attempt import Attempt
+from fedmeld.server.callables import Callables
 from fedmeld.server.instructions import Instructions
-from fedmeld.server.intake import Intake
-from fedmeld.server.messages import Proposal, Report, Update, averaged, summary
+from fedmeld.server.invitation import Invitation, chosen, draw, sorted_names
+from fedmeld.server.messages import Proposal, Report, Update, summary
 from fedmeld.server.setup import checked_states, continued, first_snapshot, with_model
-from fedmeld.steps.base import State
-from fedmeld.steps.sampling import Poisson, Uniform
+from fedmeld.steps.sampling import Poisson
 from fedmeld.strategy import Strategy, StrategyLike
 
 logger = logging.getLogger("fedmeld")
@@ -38,13 +35,10 @@ Folder = str | os.PathLike[str]
 _NO_NOISE = (0.0, 1.0)
 
 
-class _Invitation(NamedTuple):
-    available: list[str]
-    invited: list[str]
-    states: Sequence[State]
-    drawn: bool = True
-    """Whether the strategy chose, rather than the caller."""
-    size: int | None = None
+def _path(folder: Folder) -> Path:
+    if not isinstance(folder, str | os.PathLike) or folder == "":
+        raise InvalidValueError(f"Checkpoints need the path of a folder, not {folder!r:.40}.")
+    return Path(folder)
 
 
 class Server:
@@ -64,8 +58,6 @@ class Server:
         min_updates: A round with fewer accepted updates raises and changes nothing.
         buffers: Shell patterns or indices of statistics, beyond BatchNorm's, to keep out of the strategy.
     """
-
-    _writer: Writer | None
 
     def __init__(
         self,
@@ -88,30 +80,22 @@ class Server:
         snapshot = first_snapshot(
             model, Strategy.of(strategy), buffers, Settings(seed, population, min_updates, policy)
         )
-        self._start(snapshot, History(), validate, trusted_update)
-        self._require_callables()
-        if checkpoints is not None and existing == "resume" and rounds_in(Path(checkpoints)):
-            saved = Server.load(checkpoints)
-            self._start(continued(saved._now, snapshot, checkpoints), saved._history, validate, trusted_update)
-            self._writer = saved._writer
+        callables, folder = Callables(validate, trusted_update), None if checkpoints is None else _path(checkpoints)
+        callables.require(snapshot.strategy)
+        if folder and existing == "resume" and rounds_in(folder):
+            saved, history, head = restore(folder, None)
+            self._start(continued(saved, snapshot, folder), history, callables, Writer(folder, head))
             return
+        self._start(snapshot, History(), callables, Writer(folder, afresh=existing == "move") if folder else None)
         if population and isinstance(self.strategy.sampler, Poisson | None):
             self._caution(population * self.strategy.sampling_rate)
-        if checkpoints is not None:
-            self._writer = Writer(Path(checkpoints), afresh=existing == "move")
+        if self._writer:
             self._writer.write(snapshot, self._history)
 
-    def _start(
-        self,
-        snapshot: Snapshot,
-        history: History,
-        validate: Callable[[Model], float] | None,
-        trusted_update: Callable[[Model], Model] | None,
-    ) -> None:
-        self._now, self._history = snapshot, history
-        self._validate, self._trusted_update = validate, trusted_update
-        self._writer = None
-        self._invitation: _Invitation | None = None
+    def _start(self, snapshot: Snapshot, history: History, callables: Callables, writer: Writer | None) -> None:
+        self._now = replace(snapshot, states=checked_states(snapshot.strategy, snapshot.states))
+        self._history, self._callables, self._writer = history, callables, writer
+        self._invitation: Invitation | None = None
         self._score: float | None = None
         self._cautioned = snapshot.round > 0
 
@@ -130,22 +114,13 @@ class Server:
         The privacy spent is the whole run's, whichever round is chosen. New rounds go to the same
         folder, unless `checkpoints` is another or None; rounds that they redo are moved aside.
         """
-        folder = Path(folder)
-        head = head_of(folder)
-        snapshot = read_newest(folder, snapshots.read, round)
-        ledger = most_spent(snapshot.ledger, head_of(folder).ledger)
+        folder, writer = _path(folder), None
+        snapshot, history, head = restore(folder, round)
+        if checkpoints:
+            target = folder if checkpoints is True else _path(checkpoints)
+            writer = Writer(target, head if target.resolve() == folder.resolve() else None)
         server = cls.__new__(cls)
-        history = History(read_history(folder / HISTORY, snapshot.round))
-        server._start(
-            replace(snapshot, ledger=ledger, states=checked_states(snapshot.strategy, snapshot.states)),
-            history,
-            validate,
-            trusted_update,
-        )
-        if checkpoints is True or (checkpoints and Path(checkpoints).resolve() == folder.resolve()):
-            server._writer = Writer(folder, head)
-        elif checkpoints:
-            server._writer = Writer(Path(checkpoints))
+        server._start(snapshot, history, Callables(validate, trusted_update), writer)
         return server
 
     def save(self, folder: Folder, *, follow: bool = False) -> None:
@@ -153,10 +128,11 @@ class Server:
 
         With `follow`, later rounds go there too, and another run that it holds moves to a subfolder.
         """
-        own = self._writer is not None and self._writer.folder.resolve() == Path(folder).resolve()
+        folder = _path(folder)
+        own = self._writer is not None and self._writer.folder.resolve() == folder.resolve()
         if own and self._writer and self._writer.holds(self.round):
             return
-        writer = Writer(Path(folder), afresh=follow)
+        writer = Writer(folder, afresh=follow)
         writer.write(self._now, self._history)
         if own or follow:
             self._writer = writer
@@ -174,7 +150,7 @@ class Server:
     @property
     def model(self) -> Model:
         """A copy of the global model, in the initial model's container."""
-        return self._as_model(self._now.tensors)
+        return self._now.model()
 
     @property
     def round(self) -> int:
@@ -210,42 +186,18 @@ class Server:
         `size` invites that many: at random, or in place of the sampler's own size. Asking again with
         the same arguments gives the same answer.
         """
-        if isinstance(available, str):
-            raise InvalidValueError("select takes a list of client names, not one string.")
-        names, sampler, privacy = sorted(set(map(str, available))), self.strategy.sampler, self.strategy.privacy
+        names, last = sorted_names(available, "select"), self._invitation
         if not names:
             raise RoundError("No client is available.")
-        if (last := self._invitation) and last.drawn and (last.available, last.size) == (names, size):
-            return list(last.invited)
-        if size is not None:
-            sampler = type(sampler)(**dict(sampler) | {"size": size}) if sampler else Uniform(size=size)
-        round = self._round()
-        round.check_names(names)
-        invited = names
-        if sampler:
-            context = round.contexts()[0]
-            context.secret = privacy.secret("selection", self.round) if privacy else None
-            invited = sorted(set(sampler.draw(names, context)))
-            if self.strategy.sampler:
-                round.states = [context.state, *round.states[1:]]
-        invitation = _Invitation(names, invited, round.states, size=size)
-        self._check_budget(self.strategy.sampling_rate)
-        self._caution(self._expected(invitation))
-        self._invitation = invitation
-        return list(invited)
+        if not (last and last.drawn and (last.available, last.size) == (names, size)):
+            last = self._open(draw(self._now, names, size))
+        return list(last.invited)
 
     def invite(self, names: Iterable[str], available: Iterable[str] = ()) -> None:
         """Fix who may reply to the next round by your own choice, which does not amplify privacy."""
-        invited = sorted(set(map(str, names)))
-        if self._invitation and self._invitation.invited == invited:
-            return
-        round, everyone = self._round(), sorted({*invited, *map(str, available)})
-        if self._invitation:
-            round.states = self._invitation.states
-        round.check_names(everyone)
-        self._check_budget(1.0)
-        self._caution(len(invited))
-        self._invitation = _Invitation(everyone, invited, round.states, drawn=False)
+        invited, last = sorted_names(names, "invite"), self._invitation
+        if not (last and last.invited == invited):
+            self._open(chosen(self._now, invited, sorted_names(available, "invite"), last))
 
     def instructions(self, client: str) -> Instructions:
         """What that client needs, beside the model, to run the strategy's client algorithms this round."""
@@ -257,16 +209,14 @@ class Server:
         """The model that `step` would make of these updates. Nothing changes."""
         if self.strategy.privacy and self.strategy.privacy.insecure_noise_seed is None:
             raise StrategyError("A preview of a private round would be a release that the ledger does not count.")
-        self._require_callables()
-        round = self._prepared_round()
-        return rebuild(self._now.form, self._merge(round, self._intake(round), updates).tensors)
+        return rebuild(self._now.form, self._attempt().merge(updates).tensors)
 
     def annotate(self, **notes: Any) -> None:
-        """Add JSON values, such as an evaluation, to the last round's record in the history."""
-        record = self._history.last()
-        if record is None:
+        """Add JSON values or tensors, such as an evaluation, to the last round's record in the history."""
+        if not self.round:
             raise InvalidValueError("There is no finished round to annotate.")
-        record |= notes
+        last = self._history.last()  # an earlier round's, if the saved history was damaged
+        record = noted(last if last and last["round"] == self.round else {"round": self.round}, notes)
         if self._writer and "skipped" in record:
             self._writer.note(record)
         elif self._writer:
@@ -288,24 +238,14 @@ class Server:
         `rejected` gives the reasons why other invited clients have no update, for the report.
         """
         began = time.perf_counter()
-        if isinstance(updates, Update | Mapping | str) or not isinstance(updates, Iterable):
-            raise InvalidValueError(f"step takes a list of updates, not one {type(updates).__name__}.")
-        self._require_callables()
-        # Sampling amplifies privacy only if our own sampler drew the round.
-        rate = self.strategy.sampling_rate if self._invitation and self._invitation.drawn else 1.0
-        self._check_budget(rate)
-        round = self._prepared_round()
-        round.rejected.update(rejected or {})
-        intake = self._intake(round)
-        outcome = self._merge(round, intake, updates)
-        states = self._next_states(outcome, intake)
-        merged = time.perf_counter()
-        report = self._report(outcome, intake, self._finite_score(outcome.tensors), {"merge": merged - began})
-        if privacy := self.strategy.privacy:  # charged even if a write fails: it may have left the model behind
-            self._now = replace(self._now, ledger=privacy.charged(self._now.ledger, self.strategy.sampling_rate, rate))
-            self._invitation = None
-            if self._writer:
-                self._writer.charge(self._now)
+        self._check_budget(self._invitation)
+        attempt = self._attempt()
+        attempt.round.rejected.update({str(name): str(reason) for name, reason in (rejected or {}).items()})
+        outcome = attempt.merge(updates)
+        states = attempt.next_states(outcome)
+        timings = {"merge": time.perf_counter() - began}
+        report = attempt.report(outcome, self._callables.finite_score(self._now, outcome.tensors), timings)
+        self._charge()
         report.timings["total"] = time.perf_counter() - began
         following = replace(
             self._now, round=report.round, tensors=outcome.tensors, master=outcome.master, states=states
@@ -321,15 +261,16 @@ class Server:
         if proposal is None:
             following, report = replace(self._now, round=self.round + 1), self._blank_report()
         elif (proposal.snapshot.run, proposal.snapshot.round) == (self._now.run, self.round + 1):
-            following, report = replace(proposal.snapshot, ledger=self._now.ledger), proposal.report
+            following = replace(proposal.snapshot, strategy=self.strategy, ledger=self._now.ledger)
+            report = proposal.report
         else:
             raise RoundError("This proposal is not for the server's next round.")
         if proposal is None and self.strategy.privacy:
             following = replace(following, ledger={**following.ledger, _NO_NOISE: 1})
         if proposal is None or model is not None:
             following = with_model(following, model)
-            report = replace(report, score=self._finite_score(following.tensors))
-        record = report.record(self.strategy) | notes
+            report = replace(report, score=self._callables.finite_score(following, following.tensors))
+        record = noted(report.record(self.strategy), notes)
         if self._writer:
             self._writer.write(following, self._history, record)
         self._history.append(record)
@@ -340,7 +281,8 @@ class Server:
 
     def skip(self, reason: str) -> None:
         """Count a round that left the model as it was. It gets no checkpoint, so a resumed run tries it again."""
-        record = self._blank_report().record(self.strategy) | {"skipped": reason}
+        told = "private" if self.strategy.privacy else str(reason)  # a reason names or counts clients
+        record = self._blank_report().record(self.strategy) | {"skipped": told}
         if self._writer:
             self._writer.note(record)
         self._history.append(record)
@@ -366,96 +308,32 @@ class Server:
     def _blank_report(self) -> Report:
         return Report(self.round + 1, [], {}, {}, {}, 0, {}, timings={"merge": 0.0, "total": 0.0})
 
-    def _finite_score(self, tensors: Sequence[Tensor]) -> float | None:
-        score = self._score_of(tensors) if self._validate else math.nan
-        return score if math.isfinite(score) else None
+    def _open(self, invitation: Invitation) -> Invitation:
+        self._check_budget(invitation)
+        self._caution(invitation.expected)
+        self._invitation = invitation
+        return invitation
 
-    def _round(self) -> Round:
-        now = self._now
-        return Round(now.strategy, now.layout, now.tensors, now.master, now.round, now.states, now.settings.seed)
+    def _attempt(self) -> Attempt:
+        return Attempt(self._now, self._invitation, self._callables, self._score, self._caution)
 
-    def _prepared_round(self) -> Round:
-        round = self._round()
-        round.population = self._now.settings.population
-        if self._invitation:
-            round.states, round.expected = self._invitation.states, self._expected(self._invitation)
-            round.available = len(self._invitation.available)
-        if self.strategy.needs("validate"):
-            round.validate = self._score_of
-            round.own_score = self._score_of(self._now.tensors) if self._score is None else self._score
-        if self.strategy.needs("trusted_update") and self._trusted_update:
-            round.trusted = self._trusted(self._trusted_update(self.model))
-        return round
+    def _rates(self, invitation: Invitation | None) -> tuple[float, float]:
+        """The sampling rate that the noise was planned for, and the one that this round can claim."""
+        planned = self.strategy.sampling_rate
+        return planned, planned if invitation and invitation.drawn else 1.0
 
-    def _intake(self, round: Round) -> Intake:
-        return Intake(round, self._invitation and set(self._invitation.invited))
-
-    def _merge(self, round: Round, intake: Intake, updates: Iterable[Update]) -> Outcome:
-        if self.strategy.streams and not isinstance(updates, Sequence):
-            outcome = merge_stream(round, intake.stream(updates), lambda: self._closed(round, intake))
-        else:
-            entries = intake.collect(updates)
-            outcome = round.merge(entries, self._closed(round, intake), measure=True)
-        if len(outcome.accepted) < (least := self._now.settings.min_updates) and not self.strategy.privacy:
-            raise RoundError(
-                f"{len(outcome.accepted)} updates were accepted, and min_updates is {least}.{describe(round.rejected)}"
-            )
-        return outcome
-
-    def _closed(self, round: Round, intake: Intake) -> int:
-        """The round's size, now that all its updates have arrived."""
-        if not self._invitation:
-            round.check_names(list(intake.names))
-            self._caution(intake.size())
-        return intake.size()
-
-    def _next_states(self, outcome: Outcome, intake: Intake) -> list[State]:
-        if sampler := self.strategy.sampler:
-            sampler.observe({name: intake.metrics.get(name, {}) for name in outcome.accepted}, outcome.contexts[0])
-        return checked_states(self.strategy, [context.state for context in outcome.contexts])
-
-    def _report(self, outcome: Outcome, intake: Intake, score: float | None, timings: dict[str, float]) -> Report:
-        privacy, accepted = self.strategy.privacy, list(outcome.accepted)
-        metrics = averaged(intake.metrics, outcome.accepted) if not privacy or privacy.release_metrics else {}
-        # Under privacy the true shares would tell whose delta was clipped, and by how much.
-        influence = {name: 1 / len(accepted) for name in accepted} if privacy else outcome.influence()
-        return Report(
-            self.round + 1, accepted, dict(sorted((intake.repeated | intake.rejected).items())), influence,
-            {} if privacy else outcome.norms, outcome.f, metrics, score, timings,
-        )  # fmt: skip
-
-    def _as_model(self, tensors: Sequence[Tensor]) -> Model:
-        return rebuild(self._now.form, self._now.layout.copy(tensors))
-
-    def _score_of(self, tensors: Sequence[Tensor]) -> float:
-        assert self._validate is not None
-        score: Any = self._validate(self._as_model(tensors))
-        try:
-            return float(score)
-        except (TypeError, ValueError):
-            raise InvalidValueError(f"validate must return one number, not {score!r:.60}.") from None
-
-    def _trusted(self, result: Update | Model) -> list[Tensor]:
-        try:
-            tensors = self._now.layout.conform(flatten(result.model if isinstance(result, Update) else result))
-        except ModelError as error:
-            raise ModelError(f"trusted_update must return a model: {error}.") from None
-        check_finite(self._now.layout, tensors, "The trusted update")
-        return tensors
-
-    def _require_callables(self) -> None:
-        for name, given in (("validate", self._validate), ("trusted_update", self._trusted_update)):
-            if (step := self.strategy.needs(name)) and not callable(given):
-                raise StrategyError(f"{step.name} needs the callable {name}=, given to Server or Server.load.")
-
-    def _expected(self, invitation: _Invitation) -> float:
-        if invitation.drawn and isinstance(self.strategy.sampler, Poisson):
-            return self.strategy.sampling_rate * (self._now.settings.population or len(invitation.available))
-        return len(invitation.invited)
-
-    def _check_budget(self, rate: float) -> None:
+    def _check_budget(self, invitation: Invitation | None) -> None:
         if privacy := self.strategy.privacy:
-            privacy.check_budget(self._now.ledger, self.strategy.sampling_rate, rate)
+            privacy.check_budget(self._now.ledger, *self._rates(invitation))
+
+    def _charge(self) -> None:
+        """It stands even if a write fails, which may have left the model behind."""
+        if privacy := self.strategy.privacy:
+            self._now = replace(self._now, ledger=privacy.charged(self._now.ledger, *self._rates(self._invitation)))
+            # A second try keeps the denominator, or it would tell how many were drawn, but the draw is used up.
+            self._invitation = self._invitation and self._invitation._replace(drawn=False)
+            if self._writer:
+                self._writer.charge(self._now)
 
     def _caution(self, clients: float) -> None:
         privacy = self.strategy.privacy

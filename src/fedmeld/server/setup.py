@@ -11,6 +11,7 @@ from fedmeld.errors import CheckpointError, InvalidValueError, ModelError, Round
 from fedmeld.models.containers import Flat, Model, flatten, form_of
 from fedmeld.models.layout import Layout
 from fedmeld.models.tensors import Array, Tensor, is_floating, read_whole
+from fedmeld.rounds.round import Round
 from fedmeld.rounds.screening import check_finite, check_private_layout, checked_seed
 from fedmeld.steps.base import State
 from fedmeld.strategy import Strategy
@@ -29,6 +30,11 @@ def first_snapshot(model: Model, strategy: Strategy, buffers: Iterable[str | int
         secrets.token_hex(8), 0, strategy, _checked(settings, strategy), layout, form_of(flat.container),
         tensors, _master(layout, tensors), [{} for _ in strategy.steps], {},
     )  # fmt: skip
+
+
+def round_after(now: Snapshot) -> Round:
+    seed, population = now.settings.seed, now.settings.population
+    return Round(now.strategy, now.layout, now.tensors, now.master, now.round, now.states, seed, population=population)
 
 
 def _master(layout: Layout, tensors: Sequence[Array]) -> Array | None:
@@ -64,10 +70,11 @@ def whole_counters(layout: Layout, tensors: Sequence[Tensor]) -> list[Tensor]:
 
 
 def continued(saved: Snapshot, wanted: Snapshot, folder: object) -> Snapshot:
-    """The saved round with today's `keep` and `min_updates`. Everything else must be as it was."""
+    """The saved round with today's `keep`, `min_updates` and container. Everything else must be as it was."""
     if difference := _difference(saved, wanted):
         raise CheckpointError(f"Cannot resume the run in {folder}: {difference}.")
-    return replace(saved, settings=wanted.settings)
+    form = wanted.form if saved.layout.names == wanted.layout.names else saved.form
+    return replace(saved, settings=wanted.settings, form=form)
 
 
 def _difference(saved: Snapshot, wanted: Snapshot) -> str | None:
@@ -105,7 +112,7 @@ def _checked(settings: Settings, strategy: Strategy) -> Settings:
 
 
 def _count(name: str, value: object) -> int:
-    if not isinstance(value, int | np.integer) or value < 1:
+    if not isinstance(value, int | np.integer) or not 1 <= value < 2**63:
         raise InvalidValueError(f"{name} must be a whole number from 1 up, not {value!r:.40}.")
     return int(value)
 

@@ -1,0 +1,78 @@
+"""Reading a run's folder into what a server needs to go on."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fedmeld.checkpoints.folder import HISTORY, Head, head_of, most_spent, read_newest, reporting
+from fedmeld.checkpoints.history import History, read_history
+from fedmeld.checkpoints.keep import Keep
+from fedmeld.checkpoints.schema import as_key
+from fedmeld.checkpoints.snapshot import MODEL, STATE, Settings, Snapshot, ledger_from_json, verified_metadata
+from fedmeld.errors import DamagedCheckpointError, listing, warn
+from fedmeld.models.containers import Flat, Form
+from fedmeld.models.files import SAFETENSORS
+from fedmeld.models.tensors import to_torch
+from fedmeld.steps.base import State
+from fedmeld.strategy import Strategy
+
+
+def restore(folder: Path, round: int | None) -> tuple[Snapshot, History, Head]:
+    """That round or the newest whole one, with the whole run's ledger; its history; and the folder as it was."""
+    with reporting(f"read the run in {folder}"):
+        head = head_of(folder)
+        snapshot = read_newest(folder, _read, round)
+        ledger = most_spent(snapshot.ledger, head_of(folder).ledger)  # a writer may have gone on meanwhile
+        return replace(snapshot, ledger=ledger), History(read_history(folder / HISTORY, snapshot.round)), head
+
+
+def _read(folder: Path) -> Snapshot:
+    metadata = verified_metadata(folder)
+    strategy, names = Strategy.parse(metadata["strategy"]), tuple(metadata["tensors"])
+    model = SAFETENSORS.read(folder / MODEL)
+    if odd := set(model) ^ set(names):
+        raise DamagedCheckpointError(f"{folder / MODEL} and its metadata differ in {listing(sorted(odd))}")
+    flat = Flat(names, [model[name] for name in names], model, buffers=frozenset(metadata["buffers"]))
+    layout = strategy.layout(flat)
+    arrays = SAFETENSORS.read(folder / STATE) if STATE in metadata["checksums"] else {}
+    master = np.array(arrays.pop("master")) if "master" in arrays else None
+    states: dict[str, State] = {str(place): {} for place in range(len(strategy.steps))}
+    for key, array in arrays.items():
+        place, _, name = key.partition(".")
+        if place not in states:
+            raise DamagedCheckpointError(f"{folder / STATE} holds {key!r:.60}, which belongs to no step")
+        states[place][name] = np.array(array)
+    vectors = [*(states[str(len(states) - 1)].values() if strategy.optimizer else ()), master]
+    if any(vector is not None and vector.shape != (layout.trained.size,) for vector in vectors):
+        raise DamagedCheckpointError(f"{folder / STATE} does not fit the model")
+    keep = metadata["settings"]["keep"]
+    settings = Settings(**metadata["settings"] | {"keep": Keep(**keep) if keep else None})
+    return Snapshot(
+        metadata["run"], metadata["round"], strategy, settings, layout, _form(metadata["container"], {}),
+        layout.copy(flat.tensors), master, list(states.values()), ledger_from_json(metadata["ledger"]),
+    )  # fmt: skip
+
+
+def _form(saved: Any, devices: dict[str, str | None]) -> Form:
+    if isinstance(saved, str):
+        if saved not in devices:
+            devices[saved] = _usable(saved)
+        return devices[saved]
+    if saved is None:
+        return None
+    kind, keys, children = saved
+    return [kind, keys and list(map(as_key, keys)), [_form(child, devices) for child in children]]
+
+
+def _usable(device: str) -> str | None:
+    """A run that was trained on a GPU is often opened on a machine with none, or without torch."""
+    try:
+        to_torch(np.zeros(1, np.float32), device)
+    except Exception:  # torch raises a different kind for each backend
+        fallback = None if device == "cpu" else _usable("cpu")
+        held = "on the CPU" if fallback else "as NumPy arrays"
+        warn(f"The model was saved as torch tensors on {device!r:.40}, which this machine lacks. It comes {held}.")
+        return fallback
+    return device
