@@ -7,6 +7,7 @@ import references
 from numpy.testing import assert_allclose
 
 import fedmeld as fm
+from fedmeld.kernels.threads import single_blas_thread
 
 # Each rule's text, the clients it needs beyond 0 bad ones, those it needs for each bad one, and the most to try.
 RULES = {
@@ -95,7 +96,13 @@ def test_rules_across_tiles_and_jobs(rule, shape, rng):
     strategy = fm.Strategy.parse(rule.format(f=shape[0] // 5))
     cuts = [5, 1030, shape[1] - 3]
     merged = fm.aggregate([np.split(row, cuts) for row in x], strategy, base=np.split(0 * x[0], cuts))
-    assert_allclose(np.concatenate(merged), references.run(strategy, x), atol=1e-5)
+    with single_blas_thread():  # BLAS threads crawl on a busy machine
+        if rule.startswith(("caf", "smea")):  # they commute with rotation, and their references are slow on long rows
+            basis, short = np.linalg.qr(x.T.astype(np.float64))
+            expected = basis @ references.run(strategy, short.T)
+        else:
+            expected = references.run(strategy, x)
+    assert_allclose(np.concatenate(merged), expected, atol=1e-5)
 
 
 FILTERS = ["clip(norm={norm})", "arc(f=1)", "nnm(f=1)", "bucketing(size=2)"]
