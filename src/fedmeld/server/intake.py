@@ -1,7 +1,8 @@
 """Checking each update as it arrives. A bad one is rejected with its reason, and the round goes on."""
 
 import os
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections import deque
+from collections.abc import Collection, Iterable, Iterator, Mapping, ValuesView
 from typing import Any
 
 from fedmeld.errors import InvalidValueError, RoundError
@@ -46,7 +47,7 @@ class Intake:
 
         A generator's items are copied: the first few hundred megabytes into memory, and the rest to disk.
         """
-        spool, copy = Spool(HELD_BYTES), not isinstance(updates, list | tuple)
+        spool, copy = Spool(HELD_BYTES), not isinstance(updates, list | tuple | deque | ValuesView)
         checked: list[tuple[Entry, Flat]] = []
         for position, update in enumerate(updates):
             pairs = self._check(update, position, spool)
