@@ -22,7 +22,7 @@ def sites(regression=False, shape=(6,), sizes=SIZES):
 
 
 def started(data, **settings):
-    simulation = Simulation(Setup(data=data, test=data[2], batch_size=5, **settings))
+    simulation = Simulation(Setup(data=data, test=data[2], **{"batch_size": 5} | settings))
     Runner(simulation)
     return simulation
 
@@ -63,12 +63,13 @@ def assert_equals_plain_loops(simulation, net, optimizer, loss=nn.functional.cro
     ("settings", "optimizer"),
     [
         ({"epochs": 2}, lambda p: torch.optim.SGD(p, 0.05)),
+        ({"epochs": 2, "batch_size": 200}, lambda p: torch.optim.SGD(p, 0.05)),
         ({"local_steps": 7, "momentum": 0.8}, lambda p: torch.optim.SGD(p, 0.05, 0.8)),
         ({"optimizer": "adam", "weight_decay": 0.01}, lambda p: torch.optim.Adam(p, 0.05, weight_decay=0.01)),
     ],
 )
 def test_the_built_in_network(regression, settings, optimizer):
-    simulation = started(sites(regression), model="mlp([8, 5])", **settings)
+    simulation = started(sites(regression, sizes=(*SIZES, 150)), model="mlp([8, 5])", **settings)
     net = nn.Sequential(nn.Linear(6, 8), nn.ReLU(), nn.Linear(8, 5), nn.ReLU(), nn.Linear(5, 1 if regression else 3))
     net.load_state_dict({name: torch.from_numpy(array) for name, array in simulation.server.model.items()})
     loss = (lambda out, y: ((out[:, 0] - y) ** 2).mean()) if regression else nn.functional.cross_entropy
@@ -96,6 +97,30 @@ def test_any_torch_module_with_the_users_loss(factory, shape, batched):
     assert_equals_plain_loops(simulation, simulation.trainee.initial, lambda p: torch.optim.SGD(p, 0.05, 0.5), loss)
 
 
+class Wide(nn.Module):
+    """Layers large enough for our own kernels, in each way that a module can use one."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.twice, self.frozen, self.tied, self.twin, self.also_plain, self.on_constant = (
+            nn.Linear(size, 97, bias=size == 90) for size in (90, *[97] * 6)
+        )
+        self.twin.weight, self.last = self.tied.weight, nn.Linear(97, 3)
+        self.frozen.requires_grad_(False)
+
+    def forward(self, inputs):
+        hidden = self.twice(self.twice(self.first(inputs)).relu_()).mean(1)
+        hidden = self.twin(self.tied(self.frozen(input=hidden) + self.on_constant(torch.ones(97))))
+        return self.last(self.also_plain(hidden) + hidden @ self.also_plain.weight)
+
+
+@pytest.mark.parametrize(("rows", "momentum"), [(2, 0), (2, 0.5), (30, 0), (30, 0.5)])
+def test_large_linear_layers(rows, momentum):
+    simulation = started(sites(shape=(rows, 90)), model=Wide, momentum=momentum, lr=0.1)
+    assert simulation.trainee.learner().batched
+    assert_equals_plain_loops(simulation, simulation.trainee.initial, lambda p: torch.optim.SGD(p, 0.1, momentum))
+
+
 def test_the_users_optimiser():
     simulation = started(sites(), model=nn.Linear, optimizer=torch.optim.RMSprop)
     assert_equals_plain_loops(simulation, simulation.trainee.initial, torch.optim.RMSprop)
@@ -115,8 +140,9 @@ def test_dropout_and_lone_rows_are_repeatable_and_leave_torchs_generator_alone()
     assert torch.equal(before, torch.get_rng_state())
 
 
-def test_fedprox_at_zero_is_fedavg_and_threads_change_nothing(monkeypatch):
-    settings = {"data": sites(shape=(3000,)), "model": "mlp(60)", "rounds": 2, "lr": 0.001}
+@pytest.mark.parametrize("model", ["mlp(60)", nn.Linear])
+def test_fedprox_at_zero_is_fedavg_and_threads_change_nothing(model, monkeypatch):
+    settings = {"data": sites(shape=(3000,)), "model": model, "rounds": 2, "lr": 0.001}
     plain = fm.simulate(**settings)
     monkeypatch.setenv("FEDMELD_THREADS", "1")
     assert bits(plain) == bits(fm.simulate(**settings, strategy="fedprox(mu=0)"))

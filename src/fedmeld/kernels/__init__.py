@@ -7,6 +7,8 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from fedmeld.kernels.dense import product as product
+    from fedmeld.kernels.dense import row_dots as row_dots
     from fedmeld.kernels.memory import replace_ids_by_addresses as replace_ids_by_addresses
     from fedmeld.kernels.order import mean_in_window as mean_in_window
     from fedmeld.kernels.order import mean_near_median as mean_near_median
@@ -18,6 +20,8 @@ if TYPE_CHECKING:
     from fedmeld.kernels.streams import gather as gather
 else:
     _HOMES = {
+        "product": "dense",
+        "row_dots": "dense",
         "replace_ids_by_addresses": "memory",
         "mean_in_window": "order",
         "mean_near_median": "order",

@@ -2,6 +2,7 @@
 
 import zlib
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
@@ -15,14 +16,23 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 _SOURCE_STAMP = zlib.crc32(b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))))
 
 
-def kernel(function: Function) -> Function:
-    """Compile on first use, without the GIL or reference counts, and cache the result on disk."""
+def kernel(function: Function, signature: Any = None) -> Function:
+    """Compile without the GIL or reference counts, and cache the result on disk.
+
+    With a signature it is compiled at once, and only once. Without, it is compiled at the first call of each kind.
+    """
     function.__qualname__ += f"_{_SOURCE_STAMP:08x}"
     dispatcher: Any = numba.njit(nogil=True, error_model="numpy", _nrt=False)(function)
-    try:
+    with suppress(RuntimeError):  # neither the package nor the home folder is writable
         dispatcher.enable_caching()
-    except RuntimeError:  # neither the package nor the home folder is writable
-        return cast(Function, dispatcher)
+        _lock_compilation(dispatcher)
+    if signature:
+        dispatcher.compile(signature)
+        dispatcher.disable_compile()
+    return cast(Function, dispatcher)
+
+
+def _lock_compilation(dispatcher: Any) -> None:
     compile_unlocked = dispatcher.compile
 
     def compile_locked(signature: Any) -> Any:
@@ -31,7 +41,6 @@ def kernel(function: Function) -> Function:
             return compile_unlocked(signature)
 
     dispatcher.compile = compile_locked
-    return cast(Function, dispatcher)
 
 
 def inline(function: Function) -> Function:

@@ -135,17 +135,18 @@ def multiply_add(_: Any, a: Vector, b: Vector, c: Vector) -> Any:
     return a(a, b, c), lambda _, builder, __, args: emit_multiply_add(builder, *args)
 
 
+def emit_total(builder: Any, value: Any) -> Any:
+    """The sum of the lanes, added pairwise in a fixed order."""
+    while lanes := value.type.count // 2:
+        halves = [ir.VectorType(_I32, lanes)(list(range(k, k + lanes))) for k in (0, lanes)]
+        value = builder.fadd(*(builder.shuffle_vector(value, value, h) for h in halves))
+    return builder.extract_element(value, _I32(0))
+
+
 @instruction
 def total(_: Any, value: Vector) -> Any:
-    """The sum of the lanes, added pairwise in a fixed order."""
-
     def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:
-        partial, lanes = args[0], value.lanes
-        while lanes := lanes // 2:
-            halves = [ir.VectorType(_I32, lanes)(list(range(k, k + lanes))) for k in (0, lanes)]
-            partial = builder.fadd(*(builder.shuffle_vector(partial, partial, h) for h in halves))
-        scalar = builder.extract_element(partial, _I32(0))
-        return context.cast(builder, scalar, value.dtype, types.float64)
+        return context.cast(builder, emit_total(builder, args[0]), value.dtype, types.float64)
 
     return types.float64(value), emit
 

@@ -65,7 +65,7 @@ class Fleet:
         ranked = sorted(clients, key=lambda client: -len(self.data.train.of(client)))
         # Large blocks spare calls, and several keep threads busy. Their number must not depend on the threads.
         most = self.trainee.block_size
-        size, results = min(max(-(-len(ranked) // 4), most // 5, 1), most), list[Result]()
+        size, results = min(max(-(-len(ranked) // 4), most // 5, self.trainee.least_block), most), list[Result]()
         self.trainee.each(job, [ranked[at : at + size] for at in range(0, len(ranked), size)], results.append)
         return results
 

@@ -89,10 +89,15 @@ class Clients(Block):
         require_sgd(algorithms, optimizer)
         steps, reach, losses, rows = np.zeros((4, len(order)))
 
+        plain = optimizer.is_plain and not any(map(_steers, algorithms))
+
+        def note(batch: Batch, loss: Array | None) -> None:
+            if loss is not None:
+                losses[: len(loss)] += loss * batch.counts
+                rows[: len(loss)] += batch.counts
+
         def on_batch(batch: Batch, point: Vectors) -> Vectors:
-            if (loss := learner.gradient(point, batch, scratch[: len(point)])) is not None:
-                losses[: len(point)] += loss * batch.counts
-                rows[: len(point)] += batch.counts
+            note(batch, learner.gradient(point, batch, scratch[: len(point)]))
             return scratch[: len(point)]
 
         def on_another(clients: Array) -> Gradient:
@@ -100,12 +105,16 @@ class Clients(Block):
 
         for batch in batches:
             active = len(batch.counts)
-            at: Gradient = partial(on_batch, batch)
-            for algorithm in algorithms:
-                at = partial(algorithm.gradient, on_batch=at, on_another=partial(on_another, order[:active]))
-            gradient = at(w[:active])
-            correct(algorithms, gradient, w[:active], {name: array[:active] for name, array in held.items()})
-            optimizer.step(w[:active], gradient)
+            if plain:
+                note(batch, learner.step(w[:active], batch, plan.lr, scratch[:active]))
+                optimizer.pace.advance(plan.lr)
+            else:
+                at: Gradient = partial(on_batch, batch)
+                for algorithm in algorithms:
+                    at = partial(algorithm.gradient, on_batch=at, on_another=partial(on_another, order[:active]))
+                gradient = at(w[:active])
+                correct(algorithms, gradient, w[:active], {name: array[:active] for name, array in held.items()})
+                optimizer.step(w[:active], gradient)
             steps[:active], reach[:active] = optimizer.pace.steps, optimizer.pace.reach
 
         back = order.argsort()
@@ -124,6 +133,11 @@ class Clients(Block):
 def correct(algorithms: Sequence[ClientAlgorithm], gradient: Vectors, w: Vectors, held: Mapping[str, Vectors]) -> None:
     for algorithm in algorithms:
         algorithm.correct(gradient, w, held)
+
+
+def _steers(algorithm: ClientAlgorithm) -> bool:
+    kind = type(algorithm)
+    return (kind.gradient, kind.correct) != (ClientAlgorithm.gradient, ClientAlgorithm.correct)
 
 
 def _fresh_gradient(learner: Learner, batch: Batch, point: Vectors) -> Vectors:

@@ -25,6 +25,8 @@ class LocalOptimizer(ABC):
 
     pace: Pace
     is_sgd: bool
+    is_plain = False
+    """Whether a step only subtracts the rate times the gradient."""
 
     @abstractmethod
     def step(self, w: Vectors, gradient: Vectors) -> None:
@@ -37,6 +39,7 @@ class BuiltIn(LocalOptimizer):
     def __init__(self, plan: Plan, learner: Learner, w: Vectors) -> None:
         self.plan, self.learner, self.pace, self.is_sgd = plan, learner, Pace(), plan.optimizer == "sgd"
         self.moments = [learner.zeros_like(w) for _ in range(bool(plan.momentum) if self.is_sgd else 2)]
+        self.is_plain = not (self.moments or plan.weight_decay)
 
     def step(self, w: Vectors, gradient: Vectors) -> None:
         plan, trainable = self.plan, self.learner.trainable

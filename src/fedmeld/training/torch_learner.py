@@ -52,10 +52,11 @@ class TorchLearner(Learner):
     def zeros_like(self, vectors: Any) -> Any:
         return torch.zeros_like(vectors)
 
-    def descend(self, w: Any, direction: Any, rate: float) -> None:
-        w.add_(direction, alpha=-rate)
+    def step(self, w: Any, batch: Batch, rate: float, scratch: Any) -> Array:
+        return self.gradient(w, batch, w, rate)
 
-    def gradient(self, w: Any, batch: Batch, out: Any) -> Array:
+    def gradient(self, w: Any, batch: Batch, out: Any, rate: float | None = None) -> Array:
+        """With a rate, `out` is `w`, and takes the step."""
         losses, first = [], 0
         with self.seeded(batch.seed):
             # A loss or a BatchNorm may look across a batch, so padding must not reach it.
@@ -64,7 +65,7 @@ class TorchLearner(Learner):
                 for at in [slice(first, last)] if self.batched and last - first > 1 else range(first, last):
                     inputs, targets = (self._rows(data, at, rows) for data in (batch.inputs, batch.targets))
                     with _lone_rows_pass(self.module if rows == 1 else None):
-                        losses.append(self._differentiate(w[at], inputs, targets, out[at]).reshape(-1))
+                        losses.append(self.differentiate(w[at], inputs, targets, out[at], rate).reshape(-1))
                 first = last
         return self.fetch(torch.cat(losses).float())
 
@@ -85,7 +86,7 @@ class TorchLearner(Learner):
             named = self._named(self._cast(self.packing.split(self.place(w.copy()))))
             return functional_call(self.module, named, self._tensor(inputs))
 
-    def _differentiate(self, w: Any, inputs: Any, targets: Any, out: Any) -> Any:
+    def differentiate(self, w: Any, inputs: Any, targets: Any, out: Any, rate: float | None) -> Any:
         views = self.packing.split(w)
         tensors = self._cast(views)
         for index in self.statistics:  # autograd would take a write to any view of w for a write to all
@@ -97,11 +98,19 @@ class TorchLearner(Learner):
             loss = forward(self._named(tensors), inputs, targets)
             found = torch.autograd.grad(loss.sum(), [tensors[index] for index in self.parameters], allow_unused=True)
         gradients = dict(zip(self.parameters, found, strict=True))
-        for view, target, source in zip(views, self.packing.split(out), self.sources, strict=True):
-            target.zero_() if gradients.get(source) is None else target.copy_(gradients[source].to_dense())
+        outs = self.packing.split(out) if rate is None else views
+        for view, target, source in zip(views, outs, self.sources, strict=True):
+            self.deliver(tensors[source], gradients.get(source), target, rate)
             if source in self.statistics:
                 view.copy_(tensors[source])
         return loss.detach()
+
+    def deliver(self, tensor: Any, gradient: Any, target: Any, rate: float | None) -> None:
+        """Write a tensor's gradient, or subtract that times a rate."""
+        if rate is None:
+            target.zero_() if gradient is None else target.copy_(gradient.to_dense())
+        elif gradient is not None:
+            target.sub_(gradient.to_dense().to(target.dtype) * rate)
 
     def _loss_of(self, named: dict[str, Any], inputs: Any, targets: Any) -> Any:
         tied = len(self.distinct) < len(self.tensors)

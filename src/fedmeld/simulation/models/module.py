@@ -16,6 +16,7 @@ from fedmeld.errors import InvalidValueError
 from fedmeld.kernels.threads import Job, Result, thread_count
 from fedmeld.models.tensors import Array
 from fedmeld.simulation.data.federation import Federation
+from fedmeld.simulation.models.block_learner import BlockLearner
 from fedmeld.simulation.models.trainee import Trainee
 from fedmeld.simulation.setup import Setup
 from fedmeld.strategy import Strategy
@@ -33,16 +34,6 @@ def small_cnn(shape: tuple[int, ...], outputs: int) -> Any:
         nn.Conv2d(shape[0], 6, 5), nn.MaxPool2d(2), nn.ReLU(), nn.Conv2d(6, 16, 5), nn.MaxPool2d(2), nn.ReLU(),
         nn.Flatten(), nn.Linear(16 * pooled, 120), nn.ReLU(), nn.Linear(120, 84), nn.ReLU(), nn.Linear(84, outputs),
     )  # fmt: skip
-
-
-class _Linear(nn.Linear):  # type: ignore[misc]
-    """Under `vmap`, torch's own gives the weight's gradient transposed, which takes as long to copy as to compute."""
-
-    def forward(self, inputs: Any) -> Any:
-        if inputs.ndim != 2 or len(inputs) >= self.out_features or not torch.is_grad_enabled():
-            return super().forward(inputs)
-        outputs = (self.weight @ inputs.mT).mT.contiguous()
-        return outputs if self.bias is None else outputs + self.bias
 
 
 def built(factory: Callable[..., Any], data: Federation, seed: int) -> Any:
@@ -120,13 +111,14 @@ class Module(Trainee):
         self.threaded, self._local = not self._draws, threading.local()
         if self._batched:
             self.block_size = max(_BLOCK_VALUES.get(self.device.type, _BLOCK_VALUES["other"]) // len(w), 1)
+            if not convolves:  # most of a step is then torch's own Python, which threads cannot share
+                self.block_size, self.least_block = 2 * self.block_size, min(2 * self.block_size, 50)
 
     def learner(self) -> TorchLearner:
         if not hasattr(self._local, "learner"):  # a module holds the tensors that it is run with
-            learner = TorchLearner(copy.deepcopy(self.initial).to(self.device), self.packing, self.loss)
+            kind = BlockLearner if self.device.type == "cpu" and self.packing.dtype == np.float32 else TorchLearner
+            learner = kind(copy.deepcopy(self.initial).to(self.device), self.packing, self.loss)
             learner.batched, learner.draws, learner.probabilities = self._batched, self._draws, self._gives_chances
-            for part in learner.module.modules() if self._batched else ():
-                part.__class__ = _Linear if type(part) is nn.Linear else type(part)
             self._local.learner = learner
         if self._threads and torch.get_num_threads() != self._threads:
             torch.set_num_threads(self._threads)

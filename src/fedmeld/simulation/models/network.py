@@ -5,9 +5,9 @@ from itertools import pairwise
 
 import numpy as np
 
-from fedmeld import kernels
 from fedmeld.models.tensors import Array
 from fedmeld.simulation.data.federation import Federation
+from fedmeld.simulation.models import dense
 from fedmeld.simulation.models.trainee import Trainee
 from fedmeld.strategy import Strategy
 from fedmeld.training.learner import Batch
@@ -21,7 +21,7 @@ class Network(Trainee):
     threaded = True
 
     def __init__(self, hidden: Sequence[int], data: Federation, strategy: Strategy, seed: int) -> None:
-        features = data.features.reshape(len(data.features), -1).astype(np.float32, copy=False)
+        features = data.features.reshape(len(data.features), -1).astype(np.float32, order="C", copy=False)
         rng, initial = np.random.default_rng([seed, 1]), {}
         for layer, (inputs, outputs) in enumerate(pairwise([features.shape[1], *hidden, len(data.classes) or 1])):
             for name, shape in (("weight", (outputs, inputs)), ("bias", (outputs,))):
@@ -30,13 +30,18 @@ class Network(Trainee):
         self.classifies, self.block_size = bool(data.classes), max(_BLOCK_VALUES // self.packing.size, 1)
 
     def descend(self, w: Array, direction: Array, rate: float) -> None:
-        kernels.descend(w.reshape(-1), direction.reshape(-1), np.float32(rate))
+        dense.descend(w, direction, rate)
 
     def outputs(self, w: Array, inputs: Array) -> Array:
         return _forward(self.packing.split(w), inputs)[-1]
 
-    def gradient(self, w: Array, batch: Batch, out: Array) -> Array:
-        tensors, gradients = self.packing.split(w), self.packing.split(out)
+    def step(self, w: Array, batch: Batch, rate: float, scratch: Array) -> Array:
+        return self.gradient(w, batch, w, rate)
+
+    def gradient(self, w: Array, batch: Batch, out: Array, rate: float | None = None) -> Array:
+        """With a rate, `out` is `w`, and takes the step."""
+        tensors = self.packing.split(w)
+        targets = self.packing.split(out) if rate is None else tensors
         *activations, error = _forward(tensors, batch.inputs)
         counts = batch.counts[:, None]
         shares = ((np.arange(error.shape[1]) < counts) / counts).astype(np.float32)
@@ -53,12 +58,14 @@ class Network(Trainee):
             losses = np.square(error)
             error *= 2
         error *= shares[..., None]
+        ones = np.ones((*shares.shape, 1), np.float32)
         for layer in reversed(range(len(activations))):
-            np.matmul(error.mT, activations[layer], out=gradients[2 * layer])
-            error.sum(axis=1, out=gradients[2 * layer + 1])
-            if layer:
-                error = error @ tensors[2 * layer]
+            own = error
+            if layer:  # before a step changes the weights
+                error = dense.backward(own, tensors[2 * layer])
                 error *= activations[layer] > 0
+            dense.weight_gradient(own, activations[layer], targets[2 * layer], rate)
+            dense.weight_gradient(ones, own, targets[2 * layer + 1][:, None], rate)
         means: Array = np.vecdot(losses.reshape(shares.shape), shares)
         return means
 
@@ -69,6 +76,6 @@ def _forward(tensors: Sequence[Array], inputs: Array) -> list[Array]:
     for weight, bias in zip(tensors[::2], tensors[1::2], strict=True):
         if len(activations) > 1:
             np.maximum(activations[-1], 0, out=activations[-1])
-        activations.append(activations[-1] @ weight.mT)
+        activations.append(dense.forward(activations[-1], weight))
         activations[-1] += bias[..., None, :]
     return activations

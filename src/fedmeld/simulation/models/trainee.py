@@ -21,6 +21,8 @@ class Trainee(Learner):
     loss: Callable[..., Any] | None = None
     block_size = 1
     """How many clients may train side by side."""
+    least_block = 1
+    """How many are worth more together than on separate threads."""
     threaded = False
     """Whether several blocks may train at once."""
 
