@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import fedmeld as fm
 from fedmeld.simulation.running import Runner
@@ -119,6 +120,57 @@ def test_large_linear_layers(rows, momentum):
     simulation = started(sites(shape=(rows, 90)), model=Wide, momentum=momentum, lr=0.1)
     assert simulation.trainee.learner().batched
     assert_equals_plain_loops(simulation, simulation.trainee.initial, lambda p: torch.optim.SGD(p, 0.1, momentum))
+
+
+class Unusual(nn.Module):
+    def __init__(self, way):
+        super().__init__()
+        self.first, self.middle, self.last = nn.Linear(100, 100), nn.Linear(100, 100, False), nn.Linear(100, 3)
+        self.middle.requires_grad_(way != "frozen_in_place")
+        self.way = way
+
+    def forward(self, inputs):
+        return self.last(getattr(self, self.way)(self.first(inputs)).float())
+
+    def offloaded(self, hidden):
+        with torch.autograd.graph.save_on_cpu():
+            return self.middle(hidden)
+
+    def autocast(self, hidden):
+        with torch.autocast("cpu", torch.bfloat16):
+            return hidden * (self.middle(hidden.detach()).dtype == torch.bfloat16)
+
+    def forward_mode(self, hidden):
+        return torch.func.jvp(lambda x: self.middle(x).tanh(), (hidden,), (hidden,))[1]
+
+    def frozen_in_place(self, hidden):
+        return hidden.add_(self.middle(hidden))
+
+    def checkpointed(self, hidden):
+        return checkpoint(self.middle, hidden, use_reentrant=False)
+
+    def reentrant(self, hidden):
+        return checkpoint(self.middle, hidden, use_reentrant=True)
+
+    def max_norm(self, hidden):
+        self.middle.weight.data = self.middle.weight.data.renorm(2, 0, 0.5)
+        return self.middle(hidden)
+
+    def by_type(self, hidden):
+        return self.middle(hidden) if type(self.middle) is nn.Linear else hidden
+
+
+@pytest.mark.filterwarnings("ignore:None of the inputs have requires_grad")
+@pytest.mark.parametrize("momentum", [0, 0.5])
+@pytest.mark.parametrize(
+    "way",
+    ["offloaded", "autocast", "forward_mode", "frozen_in_place", "by_type", "checkpointed", "reentrant", "max_norm"],
+)
+def test_unusual_uses_of_autograd(way, momentum):
+    simulation = started(sites(shape=(100,)), model=Unusual(way), momentum=momentum)
+    assert simulation.trainee.learner().batched == (way not in ("checkpointed", "reentrant", "max_norm"))
+    assert simulation.trainee.threaded == (way != "forward_mode")
+    assert_equals_plain_loops(simulation, simulation.trainee.initial, lambda p: torch.optim.SGD(p, 0.05, momentum))
 
 
 def test_the_users_optimiser():

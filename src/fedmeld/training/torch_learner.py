@@ -1,6 +1,6 @@
 """Gradients of any torch module, for a block of clients at once where `torch.func.vmap` can run it."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from itertools import groupby
 from typing import Any
@@ -19,12 +19,23 @@ from fedmeld.training.packing import Packing
 from fedmeld.training.plan import Plan
 
 
+class _Holder(torch.nn.Module):  # type: ignore[misc]
+    """Lets `functional_call` cover the backward pass too, where activation checkpointing runs layers again."""
+
+    def __init__(self, module: Any) -> None:
+        super().__init__()
+        self.held = module
+
+    def forward(self, inputs: Any, then: Callable[[Any], Any]) -> Any:
+        return then(self.held(*inputs) if isinstance(inputs, tuple) else self.held(inputs))
+
+
 class TorchLearner(Learner):
     """Runs the module with the block's tensors in place of its own, which it leaves as they are."""
 
     def __init__(self, module: Any, packing: Packing, loss: Loss | None = None) -> None:
         self.module, self.packing, self.loss = module, packing, loss
-        self.batched, self.draws = False, True
+        self.holder, self.batched, self.draws = _Holder(module), False, True
         self.probabilities: bool | None = None
         """Whether the outputs are, once that is known."""
         own = module.state_dict(keep_vars=True)
@@ -84,7 +95,7 @@ class TorchLearner(Learner):
     def _evaluated(self, w: Array, inputs: Array) -> Any:
         with torch.no_grad(), mode(self.module, training=False):
             named = self._named(self._cast(self.packing.split(self.place(w.copy()))))
-            return functional_call(self.module, named, self._tensor(inputs))
+            return functional_call(self.holder, named, (self._tensor(inputs), lambda outputs: outputs))
 
     def differentiate(self, w: Any, inputs: Any, targets: Any, out: Any, rate: float | None) -> Any:
         views = self.packing.split(w)
@@ -93,16 +104,19 @@ class TorchLearner(Learner):
             tensors[index] = tensors[index].clone()
         for index in self.parameters:
             tensors[index] = tensors[index].detach().requires_grad_()
-        forward = vmap(self._loss_of, randomness="different") if w.ndim > 1 else self._loss_of
+        addresses = [tensor.data_ptr() for tensor in tensors]
         with torch.enable_grad():
-            loss = forward(self._named(tensors), inputs, targets)
-            found = torch.autograd.grad(loss.sum(), [tensors[index] for index in self.parameters], allow_unused=True)
-        gradients = dict(zip(self.parameters, found, strict=True))
+            if w.ndim > 1:
+                loss = vmap(self._loss_of, randomness="different")(self._named(tensors), inputs, targets)
+                loss.sum().backward()
+            else:
+                loss = self._loss_of(self._named(tensors), inputs, targets, backward=True)
         outs = self.packing.split(out) if rate is None else views
         for view, target, source in zip(views, outs, self.sources, strict=True):
-            self.deliver(tensors[source], gradients.get(source), target, rate)
-            if source in self.statistics:
-                view.copy_(tensors[source])
+            tensor = tensors[source]
+            if source in self.statistics or tensor.data_ptr() != addresses[source]:  # or `.data` was assigned
+                view.copy_(tensor.detach())
+            self.deliver(tensor, tensor.grad if tensor.is_leaf else None, target, rate)
         return loss.detach()
 
     def deliver(self, tensor: Any, gradient: Any, target: Any, rate: float | None) -> None:
@@ -112,18 +126,22 @@ class TorchLearner(Learner):
         elif gradient is not None:
             target.sub_(gradient.to_dense().to(target.dtype) * rate)
 
-    def _loss_of(self, named: dict[str, Any], inputs: Any, targets: Any) -> Any:
-        tied = len(self.distinct) < len(self.tensors)
-        outputs = functional_call(self.module, named, inputs, tie_weights=tied)
-        if self.probabilities is None:
-            self.probabilities = self.loss is None and are_probabilities(outputs)
-        return loss_of(outputs, targets, self.loss, self.probabilities)
+    def _loss_of(self, named: dict[str, Any], inputs: Any, targets: Any, backward: bool = False) -> Any:
+        def finish(outputs: Any) -> Any:
+            if self.probabilities is None:
+                self.probabilities = self.loss is None and are_probabilities(outputs)
+            loss = loss_of(outputs, targets, self.loss, self.probabilities)
+            if backward:
+                loss.sum().backward()
+            return loss
+
+        return functional_call(self.holder, named, (inputs, finish), tie_weights=len(self.distinct) < len(self.tensors))
 
     def _cast(self, views: Sequence[Any]) -> list[Any]:
         return [view.to(own.dtype) for view, own in zip(views, self.tensors, strict=True)]
 
     def _named(self, tensors: Sequence[Any]) -> dict[str, Any]:
-        return {self.packing.names[index]: tensors[index] for index in self.distinct}
+        return {f"held.{self.packing.names[index]}": tensors[index] for index in self.distinct}
 
     def _rows(self, data: Any, clients: int | slice, rows: int) -> Any:
         return self._tensor(data[clients, :rows] if isinstance(data, np.ndarray) else data[clients])

@@ -7,6 +7,7 @@ small factors, and their product goes straight to where it is wanted.
 import math
 from collections import defaultdict
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -28,20 +29,21 @@ class BlockLearner(TorchLearner):
     def __init__(self, module: Any, packing: Packing, loss: Loss | None) -> None:
         super().__init__(module, packing, loss)
         self.factors: dict[int, list[tuple[Any, Any]]] = defaultdict(list)
-        self.layers = [part for part in module.modules() if type(part) is nn.Linear]
+        self.layers = [part for part in module.modules() if type(part) is nn.Linear and "forward" not in vars(part)]
         self.layers = [layer for layer in self.layers if layer.weight.numel() >= LARGE_LAYER]
-        for layer in self.layers:
-            layer.__class__ = _Linear
 
     def descend(self, w: Any, direction: Any, rate: float) -> None:
         dense.descend(w.numpy(), direction.numpy(), rate)
 
     def differentiate(self, w: Any, inputs: Any, targets: Any, out: Any, rate: float | None) -> Any:
-        self._route(self._keep if w.ndim > 1 else None)
+        layers = self.layers if w.ndim > 1 else []
+        for layer in layers:
+            layer.forward = partial(self._forward, layer)
         try:
             return super().differentiate(w, inputs, targets, out, rate)
         finally:
-            self._route(None)
+            for layer in layers:
+                del layer.forward
             self.factors.clear()
 
     def deliver(self, tensor: Any, gradient: Any, target: Any, rate: float | None) -> None:
@@ -52,23 +54,14 @@ class BlockLearner(TorchLearner):
             gradient = error.mT @ inputs + (0 if gradient is None else gradient)
         return super().deliver(tensor, gradient, target, rate)
 
-    def _route(self, keep: Keep | None) -> None:
-        for layer in self.layers:
-            layer.keep = keep
+    def _forward(self, layer: Any, input: Any) -> Any:
+        if torch.is_autocast_enabled("cpu") or not layer.weight.dtype == input.dtype == torch.float32:
+            return nn.Linear.forward(layer, input)
+        outputs = _OutOfVmap.apply(input, layer.weight, self._keep)
+        return outputs if layer.bias is None else outputs + layer.bias
 
     def _keep(self, weight: Any, error: Any, inputs: Any) -> None:
         self.factors[id(weight)].append((error, inputs))
-
-
-class _Linear(nn.Linear):  # type: ignore[misc]
-    keep: Keep | None = None
-    """Set only while a block runs under `vmap`."""
-
-    def forward(self, input: Any) -> Any:
-        if self.keep is None or not self.weight.dtype == input.dtype == torch.float32:
-            return super().forward(input)
-        outputs = _OutOfVmap.apply(input, self.weight, self.keep)
-        return outputs if self.bias is None else outputs + self.bias
 
 
 class _OutOfVmap(torch.autograd.Function):  # type: ignore[misc]
@@ -88,15 +81,15 @@ class _OutOfVmap(torch.autograd.Function):  # type: ignore[misc]
 class _Product(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
     def forward(context: Any, inputs: Any, weight: Any, keep: Keep) -> Any:
-        context.save_for_backward(inputs, weight)
-        context.keep = keep
+        context.save_for_backward(inputs if weight.requires_grad else None)
+        context.weight, context.keep = weight, keep  # a saved tensor may come back as another object
         return torch.from_numpy(dense.forward(inputs.detach().numpy(), weight.detach().numpy()))
 
     @staticmethod
     def backward(context: Any, error: Any) -> tuple[Any, None, None]:
-        (inputs, weight), error = context.saved_tensors, error.contiguous()
+        weight, error = context.weight, error.contiguous()
         if weight.requires_grad:
-            context.keep(weight, error, inputs.detach())
-        if not inputs.requires_grad:
+            context.keep(weight, error, context.saved_tensors[0].detach().contiguous())
+        if not context.needs_input_grad[0]:
             return None, None, None
         return torch.from_numpy(dense.backward(error.numpy(), weight.detach().numpy())), None, None

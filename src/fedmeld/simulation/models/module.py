@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import nn
+from torch.overrides import TorchFunctionMode
 
 from fedmeld.errors import InvalidValueError
 from fedmeld.kernels.threads import Job, Result, thread_count
@@ -49,6 +50,14 @@ def built(factory: Callable[..., Any], data: Federation, seed: int) -> Any:
         return factory(*(data.features[0].size, len(data.classes) or 1)[: len(needed)])
 
 
+class _ForwardModeWatch(TorchFunctionMode):  # type: ignore[misc]
+    seen = False
+
+    def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.seen |= function is torch._make_dual
+        return function(*args, **kwargs or {})
+
+
 class Module(Trainee):
     def __init__(self, module: Any, data: Federation, strategy: Strategy, setup: Setup) -> None:
         frozen = [name for name, p in module.named_parameters(remove_duplicate=False) if not p.requires_grad]
@@ -59,6 +68,7 @@ class Module(Trainee):
             raise InvalidValueError(f"torch cannot use the device {setup.device!r}: {error}") from None
         self.loss, self.classes, self._local = setup.loss, len(data.classes), threading.local()
         self._batched, self._draws, self._gives_chances, self._threads = False, True, False, 0
+        self._kind = BlockLearner if self.device.type == "cpu" and self.packing.dtype == np.float32 else TorchLearner
         if setup.train and setup.evaluate:
             self.features = data.features.reshape(len(data.features), *(data.image or data.features.shape[1:]))
             return
@@ -90,25 +100,29 @@ class Module(Trainee):
         )
 
     def _try_training(self, w: Array, labels: Array, setup: Setup) -> None:
-        learner, rows = self.learner(), np.arange(4).reshape(2, 2) % len(labels)
-        block = learner.place(np.stack([w, w]))
+        rows = np.arange(4).reshape(2, 2) % len(labels)
 
-        def attempt() -> None:
+        def attempt(batched: bool, draws: bool) -> None:
+            self._local = threading.local()
+            learner = self.learner()
+            learner.batched, learner.draws, block = batched, draws, learner.place(np.stack([w, w]))
             learner.gradient(block, Batch(self.features[rows], labels[rows], np.full(2, 2), 0), block * 0)
 
-        with torch.random.fork_rng([]):
-            learner.draws, before = False, torch.get_rng_state()
-            attempt()
+        with torch.random.fork_rng([]), _ForwardModeWatch() as forward_mode:
+            before = torch.get_rng_state()
+            attempt(batched=False, draws=False)
             self._draws = self.device.type != "cpu" or not torch.equal(before, torch.get_rng_state())
         convolves = any(isinstance(part, nn.modules.conv._ConvNd) for part in self.initial.modules())
         # Batched convolutions become grouped ones, which on a processor pay only for small batches.
         if isinstance(setup.optimizer, str) and not (convolves and self.device.type == "cpu" and setup.batch_size > 32):
-            with suppress(RuntimeError, NotImplementedError, ValueError):  # vmap cannot run every module
-                learner.batched, learner.draws = True, self._draws
-                attempt()
-                self._batched = True
-        # torch has one generator for all threads, so dropout is repeatable only one block at a time.
-        self.threaded, self._local = not self._draws, threading.local()
+            for kind in dict.fromkeys([self._kind, TorchLearner]):
+                self._kind = kind
+                with suppress(RuntimeError, NotImplementedError, ValueError):  # vmap cannot run every module
+                    attempt(batched=True, draws=self._draws)
+                    self._batched = True
+                    break
+        # torch has one generator and one level of forward-mode derivatives for all threads.
+        self.threaded, self._local = not (self._draws or forward_mode.seen), threading.local()
         if self._batched:
             self.block_size = max(_BLOCK_VALUES.get(self.device.type, _BLOCK_VALUES["other"]) // len(w), 1)
             if not convolves:  # most of a step is then torch's own Python, which threads cannot share
@@ -116,8 +130,7 @@ class Module(Trainee):
 
     def learner(self) -> TorchLearner:
         if not hasattr(self._local, "learner"):  # a module holds the tensors that it is run with
-            kind = BlockLearner if self.device.type == "cpu" and self.packing.dtype == np.float32 else TorchLearner
-            learner = kind(copy.deepcopy(self.initial).to(self.device), self.packing, self.loss)
+            learner = self._kind(copy.deepcopy(self.initial).to(self.device), self.packing, self.loss)
             learner.batched, learner.draws, learner.probabilities = self._batched, self._draws, self._gives_chances
             self._local.learner = learner
         if self._threads and torch.get_num_threads() != self._threads:
