@@ -14,7 +14,7 @@ Ledger = Mapping[tuple[float, float], int]
 _MOST_NOISE = 1e8  # more is counted as this much, so that its square cannot overflow
 
 
-def _library() -> Any:
+def load_library() -> Any:
     try:
         import dp_accounting
     except ImportError as error:
@@ -42,7 +42,7 @@ def _epsilon(releases: tuple[tuple[float, float, int], ...], delta: float) -> fl
     loss = sum(max(count * rate, 1) / noise**2 if noise**2 else math.inf for noise, rate, count in releases)
     if loss > 1e6:
         return math.inf
-    library = _library()
+    library = load_library()
     grid = 1e-4 * max(1.0, sum(max(count * rate**2, 1) / noise**2 for noise, rate, count in releases) / 10)
     accountant = library.pld.PLDAccountant(value_discretization_interval=grid)
     for noise, rate, count in releases:

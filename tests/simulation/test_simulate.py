@@ -1,6 +1,7 @@
 """Whole simulated runs: learning, trouble, resuming and the command."""
 
 import json
+import sys
 import tracemalloc
 
 import numpy as np
@@ -180,3 +181,10 @@ def test_a_bad_file_gets_one_line(fedmeld, tmp_path, content, message):
 def test_a_factory_by_name(fedmeld, tmp_path):
     (tmp_path / "my_nets.py").write_text("import torch\ndef small(): return torch.nn.Linear(64, 10)\n")
     assert fedmeld("simulate", "--model", "my_nets:small", "--rounds", 1)[0] == 0
+
+
+def test_the_command_asks_for_the_accountant_before_it_trains(fedmeld, monkeypatch):
+    monkeypatch.setitem(sys.modules, "dp_accounting", None)
+    code, printed, error = fedmeld("simulate", "--strategy", "private_mean(1, 1.234)", "--rounds", 1)
+    assert (code, printed) == (1, "")
+    assert "pip install 'dp-accounting" in error

@@ -27,11 +27,15 @@ def simulate(
     **flags: Any,
 ) -> None:
     """Run federated training on this machine."""
+    from fedmeld import accounting
     from fedmeld.simulation.command import command_for
     from fedmeld.simulation.running import Interrupted, run_setup
+    from fedmeld.strategy import Strategy
 
     import_modules(imports)
     setup = gathered(Setup, inputs, flags, imports or ())
+    if Strategy(setup.strategy).privacy and not as_json:
+        accounting.load_library()  # its absence must not wait for the last line
     try:
         run = run_setup(setup, checkpoints, resume, True, imports or ())
     except Interrupted as interruption:

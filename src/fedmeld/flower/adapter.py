@@ -68,7 +68,7 @@ class Adapter(ABC):
         if privacy := strategy.privacy:
             if not self.accept_failures:
                 raise StrategyError("Under privacy a short round must still be released; drop accept_failures=False.")
-            accounting.epsilon({(100.0, 1.0): 1}, privacy.delta)  # a missing library must not wait for round 1
+            accounting.load_library()  # a missing library must not wait for round 1
             if not privacy.release_metrics:
                 logger.info("Clients' metrics have no noise, so none is gathered without release_metrics=True.")
 
