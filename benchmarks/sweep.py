@@ -29,7 +29,7 @@ EVERY_STEP = [
     "multi_krum", "bulyan", "geometric_median", "centered_clipping", "centered_clipping(steps=3)", "mda", "smea(f=2)",
     "caf", "monna(trusted=0)", "cge", "fltrust", "clip, mean", "arc, mean", "nnm, trimmed_mean", "bucketing, median",
     "cap_weights(0.1), mean", "private_mean(clip=1)", "mean, momentum", "mean, adam", "mean, yogi", "mean, adagrad",
-    "robust",
+    "arc, nnm, trimmed_mean",
 ]  # fmt: skip
 
 

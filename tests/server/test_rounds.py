@@ -186,7 +186,7 @@ def closeness(model):
 
 @ARRIVALS
 def test_the_gate_works_with_two_sites(arrive):
-    server = fm.Server([0.5], "few_sites", validate=closeness)
+    server = fm.Server([0.5], "gate", validate=closeness)
     report = server.step(
         arrive([Update([0.45], client="honest"), Update([5.0], client="bad"), Update([7.0], client="odd")])
     )

@@ -55,7 +55,7 @@ def test_personal_models_beat_the_global_one_on_two_labels_a_client(method):
     assert run.final["personal_mean"] > max(run.final["clients_mean"], plain.final["clients_mean"]) + 0.05
 
 
-@pytest.mark.parametrize("strategy", ["few_sites", "attention, mean", "fltrust"])
+@pytest.mark.parametrize("strategy", ["gate, mean", "attention, mean", "few_sites"])
 def test_the_server_holds_rows_for_steps_that_need_them(strategy):
     assert fm.simulate(clients=3, strategy=strategy, attack="gaussian", rounds=15, lr=0.1).accuracy > 0.85
 

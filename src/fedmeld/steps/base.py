@@ -18,7 +18,7 @@ from fedmeld.specs.base import Count, Family, Positive, Spec
 
 State = dict[str, Array]
 
-PRESETS = {"robust": "arc, nnm, trimmed_mean", "few_sites": "gate, mean"}
+PRESETS = {"robust": "arc, caf", "few_sites": "fltrust"}
 STEPS = Family("step", "nnm(f=2), median", PRESETS)
 
 

@@ -63,8 +63,8 @@ class Attention(Filter):
 class Gate(Filter):
     """Reject a model whose validation score falls more than `margin` below the global model's.
 
-    It needs no honest majority, so it works with two to four sites. Higher scores are better, and the
-    default suits a score such as accuracy. One validation for each client, and one more.
+    It needs no honest majority, but lets anything pass while the global model is untrained. Higher scores
+    are better, and the default suits a score such as accuracy. One validation for each client, and one more.
     """
 
     margin: Annotated[float, Field(ge=0)] = 0.1
