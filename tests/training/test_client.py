@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint_sequential
 
 import fedmeld as fm
 
@@ -303,3 +304,18 @@ def test_a_loaders_inputs_reach_the_module_whole():
             return super().forward(inputs["sequence"])[0][-1]
 
     assert fm.Client().fit(Recurrent(3, 2), [({"sequence": torch.randn(50, 8, 3)}, torch.arange(8) % 2)]).weight == 8
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_activation_checkpointing_changes_nothing(reentrant):
+    class Checkpointed(nn.Sequential):
+        def forward(self, inputs):
+            return checkpoint_sequential(list(self)[1:], 2, self[0](inputs), use_reentrant=reentrant)
+
+    torch.manual_seed(0)
+    layers = [nn.Linear(4, 4), nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 4), nn.Linear(4, 2)]
+    batches = [(torch.randn(6, 4), torch.arange(6) % 2) for _ in range(5)]
+    plain, checkpointed = (
+        fm.Client().fit(kind(*copy.deepcopy(layers)), batches, lr=0.5).model for kind in (nn.Sequential, Checkpointed)
+    )
+    torch.testing.assert_close(dict(checkpointed), dict(plain))
