@@ -50,10 +50,11 @@ class Learner(ABC):
     def gradient(self, w: Vectors, batch: Batch, out: Vectors) -> Array | None:
         """Write each client's gradient into `out`, and give the mean losses if they are known."""
 
-    def step(self, w: Vectors, batch: Batch, rate: float, scratch: Vectors) -> Array | None:
+    def step(self, w: Vectors, batch: Batch, rate: float) -> Array | None:
         """`gradient` and `descend`. A learner that can do both at once, to the same bits, need not store the first."""
-        losses = self.gradient(w, batch, scratch)
-        self.descend(w, scratch, rate)
+        direction = self.zeros_like(w)
+        losses = self.gradient(w, batch, direction)
+        self.descend(w, direction, rate)
         return losses
 
     def place(self, array: Array) -> Vectors:
@@ -63,7 +64,7 @@ class Learner(ABC):
         return np.asarray(vectors)
 
     def zeros_like(self, vectors: Vectors) -> Vectors:
-        return np.zeros(vectors.shape, vectors.dtype)  # pages that are never used cost nothing
+        return np.zeros_like(vectors)
 
     def descend(self, w: Vectors, direction: Vectors, rate: float) -> None:
         """w ← w − rate · direction. May use up the direction."""

@@ -85,11 +85,11 @@ class Clients(Block):
         order, batches = self.feed.batches(plan)
         w = learner.place(start[order])
         held = {name: learner.place(_in_order(array, order)) for name, array in self.held(algorithms).items()}
-        optimizer, scratch = self._optimizer(plan, w), learner.zeros_like(w)
+        optimizer = self._optimizer(plan, w)
         require_sgd(algorithms, optimizer)
         steps, reach, losses, rows = np.zeros((4, len(order)))
-
         plain = optimizer.is_plain and not any(map(_steers, algorithms))
+        scratch: Vectors = None if plain else learner.zeros_like(w)
 
         def note(batch: Batch, loss: Array | None) -> None:
             if loss is not None:
@@ -106,7 +106,7 @@ class Clients(Block):
         for batch in batches:
             active = len(batch.counts)
             if plain:
-                note(batch, learner.step(w[:active], batch, plan.lr, scratch[:active]))
+                note(batch, learner.step(w[:active], batch, plan.lr))
                 optimizer.pace.advance(plan.lr)
             else:
                 at: Gradient = partial(on_batch, batch)

@@ -63,7 +63,7 @@ class TorchLearner(Learner):
     def zeros_like(self, vectors: Any) -> Any:
         return torch.zeros_like(vectors)
 
-    def step(self, w: Any, batch: Batch, rate: float, scratch: Any) -> Array:
+    def step(self, w: Any, batch: Batch, rate: float) -> Array:
         return self.gradient(w, batch, w, rate)
 
     def gradient(self, w: Any, batch: Batch, out: Any, rate: float | None = None) -> Array:

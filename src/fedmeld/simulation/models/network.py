@@ -35,7 +35,7 @@ class Network(Trainee):
     def outputs(self, w: Array, inputs: Array) -> Array:
         return _forward(self.packing.split(w), inputs)[-1]
 
-    def step(self, w: Array, batch: Batch, rate: float, scratch: Array) -> Array:
+    def step(self, w: Array, batch: Batch, rate: float) -> Array:
         return self.gradient(w, batch, w, rate)
 
     def gradient(self, w: Array, batch: Batch, out: Array, rate: float | None = None) -> Array:
