@@ -103,7 +103,6 @@ class Module(Trainee):
         rows = np.arange(4).reshape(2, 2) % len(labels)
 
         def attempt(batched: bool, draws: bool) -> None:
-            self._local = threading.local()
             learner = self.learner()
             learner.batched, learner.draws, block = batched, draws, learner.place(np.stack([w, w]))
             learner.gradient(block, Batch(self.features[rows], labels[rows], np.full(2, 2), 0), block * 0)
@@ -121,6 +120,7 @@ class Module(Trainee):
                     attempt(batched=True, draws=self._draws)
                     self._batched = True
                     break
+                self._local = threading.local()
         # torch has one generator and one level of forward-mode derivatives for all threads.
         self.threaded, self._local = not (self._draws or forward_mode.seen), threading.local()
         if self._batched:
