@@ -5,7 +5,6 @@ import json
 import os
 import random
 import shutil
-import warnings
 from contextlib import suppress
 from pathlib import Path
 
@@ -40,12 +39,7 @@ SCRAPS = [
 ]
 VALUES = [None, True, -1, 0, 1.5, 10**30, "", "x", [], [[]], ["x"], [1, 2], {}, {"a": None}]
 
-
-@pytest.fixture(autouse=True)
-def _no_warnings():
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", fm.FedmeldWarning)
-        yield
+pytestmark = pytest.mark.filterwarnings("ignore::fedmeld.errors.FedmeldWarning")
 
 
 def mangled(text, cases=CASES):
