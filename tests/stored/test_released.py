@@ -1,0 +1,36 @@
+"""What a release stored opens whole, and goes on as it would have under that release."""
+
+import json
+import shutil
+
+import pytest
+from scenarios import FIXTURES, LATER, SCENARIOS
+
+import fedmeld as fm
+
+
+def leaves(value, path=()):
+    if not isinstance(value, dict | list):
+        return {path: value}
+    children = value.items() if isinstance(value, dict) else enumerate(value)
+    return {place: leaf for key, child in children for place, leaf in leaves(child, (*path, key)).items()}
+
+
+@pytest.mark.parametrize("scenario", SCENARIOS, ids=lambda scenario: scenario.__name__)
+def test_format_1_goes_on(scenario, tmp_path):
+    name = scenario.__name__
+    expected = json.loads((FIXTURES / "format-1-expected.json").read_bytes())[name]
+    found = scenario(shutil.copytree(FIXTURES / f"format-1-{name}", tmp_path / "copy"), LATER)
+    assert leaves(found) == pytest.approx(leaves(expected), rel=1e-4, abs=1e-6)
+
+
+@pytest.mark.parametrize("name", ["private", "simulation", "clients/run", "flower/run", "module", "comparison"])
+def test_format_1_gives_a_report(name, fedmeld, tmp_path):
+    assert fedmeld("report", FIXTURES / f"format-1-{name}", "-o", "out")[0] == 0
+    assert "</html>" in (tmp_path / "out/report.html").read_text(encoding="utf-8")
+
+
+def test_a_stored_simulation_still_refuses_other_data(tmp_path):
+    folder = shutil.copytree(FIXTURES / "format-1-simulation", tmp_path / "copy")
+    with pytest.raises(fm.CheckpointError, match="has data = "):
+        fm.simulate("digits", model="linear", checkpoints=folder, resume=True)
