@@ -10,7 +10,12 @@ import sys
 import tempfile
 from contextlib import suppress
 from functools import cache
+from importlib.util import find_spec
 from pathlib import Path
+
+import pytest
+
+needs_ray = pytest.mark.skipif(not find_spec("ray"), reason="Ray has no build for this Python or platform")
 
 _LOOPBACK_ONLY = ["unshare", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
 

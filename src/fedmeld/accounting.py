@@ -18,7 +18,7 @@ def load_library() -> Any:
     try:
         import dp_accounting
     except ImportError as error:
-        raise FedmeldError("Privacy accounting needs dp-accounting: pip install 'dp-accounting>=0.6,<0.7'") from error
+        raise FedmeldError("Privacy accounting needs dp-accounting: pip install 'dp-accounting==0.6.*'") from error
     return dp_accounting
 
 

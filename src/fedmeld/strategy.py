@@ -3,7 +3,6 @@
 from collections.abc import Iterable
 from functools import lru_cache
 from itertools import pairwise
-from typing import TypeAlias, TypeVar
 
 from fedmeld.errors import StrategyError
 from fedmeld.models.containers import Flat
@@ -15,8 +14,6 @@ from fedmeld.steps.clients import ClientAlgorithm
 from fedmeld.steps.privacy import PrivateMean
 from fedmeld.steps.sampling import Poisson
 
-Kind = TypeVar("Kind", bound=Step)
-
 SLOTS: dict[type[Step], str] = {
     Sampler: "sampler",
     ClientAlgorithm: "client algorithm",
@@ -26,7 +23,7 @@ SLOTS: dict[type[Step], str] = {
 }
 """The kinds of step, in the order in which they run."""
 
-StrategyLike: TypeAlias = "Strategy | Step | str"
+type StrategyLike = Strategy | Step | str
 
 
 def _slot(step: Step) -> int:
@@ -155,7 +152,7 @@ def _remembered(text: str, _registered: tuple[int, ...]) -> Strategy:
     return Strategy(text)
 
 
-def _first(steps: tuple[Step, ...], kind: type[Kind]) -> Kind | None:
+def _first[Kind: Step](steps: tuple[Step, ...], kind: type[Kind]) -> Kind | None:
     return next((step for step in steps if isinstance(step, kind)), None)
 
 

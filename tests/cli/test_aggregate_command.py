@@ -15,7 +15,7 @@ WRITERS = {
     ".npz": lambda model, path: np.savez(path, **model),
     ".pt": torch.save,
     ".PTH": lambda model, path: torch.save({"epoch": 3, "model_state_dict": model, "note": "best"}, path),
-    ".bin": lambda model, path: torch.save(model, path, _use_new_zipfile_serialization=False),
+    ".bin": torch.save,
 }
 READERS = {".safetensors": safetensors.torch.load_file, ".npz": np.load, ".pt": torch.load}
 
@@ -67,6 +67,7 @@ def test_a_checkpoint_keeps_every_state_dict_and_drops_its_training_state(fedmel
     torch.testing.assert_close(torch.load("out.pt"), {"model": model(2), "head": model(4)})
 
 
+@pytest.mark.skipif(os.name == "nt", reason="Windows has no POSIX modes")
 @pytest.mark.parametrize("output", ["out.safetensors", "out.npz", "out"])
 def test_a_private_output_stays_private_while_it_is_replaced(fedmeld, output):
     modes = []

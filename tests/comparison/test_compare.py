@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from isolation import run_isolated
+from isolation import needs_ray, run_isolated
 
 import fedmeld as fm
 from fedmeld.comparison.cells import with_f
@@ -142,6 +142,7 @@ def test_bad_settings_fail_before_anything_runs(settings, message):
 
 
 @pytest.mark.slow
+@needs_ray
 def test_a_ray_cluster_gives_the_same_table_though_a_worker_is_killed(tmp_path):
     printed = run_isolated([sys.executable, Path(__file__).with_name("ray_cluster.py")], cwd=tmp_path)
     assert "the same table from 2 nodes, after 1 kill" in printed

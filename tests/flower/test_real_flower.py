@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from isolation import run_isolated
+from isolation import needs_ray, run_isolated
 
 import fedmeld as fm
 
@@ -17,6 +17,7 @@ def drive(kind, folder):
     return run_isolated([sys.executable, HERE / "drive.py", kind, folder], timeout=240, cwd=folder)
 
 
+@needs_ray
 def test_the_example_learns_with_scaffold_in_a_simulation(tmp_path):
     log = drive("simulation", tmp_path)
     assert (tmp_path / "checkpoints").exists(), log[-6000:]

@@ -1,6 +1,5 @@
 import json
 import os
-import resource
 import shutil
 from collections import OrderedDict
 
@@ -119,6 +118,7 @@ def test_a_newer_format_is_refused_not_skipped(tmp_path):
 
 
 def test_a_failed_write_is_an_error_and_can_be_retried(tmp_path):
+    resource = pytest.importorskip("resource", reason="limits the size of files as POSIX does")
     server, limits = started(tmp_path), resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (10_000, limits[1]))
     try:

@@ -21,7 +21,10 @@ def test_format_1_goes_on(scenario, tmp_path):
     name = scenario.__name__
     expected = json.loads((FIXTURES / "format-1-expected.json").read_bytes())[name]
     found = scenario(shutil.copytree(FIXTURES / f"format-1-{name}", tmp_path / "copy"), LATER)
-    assert leaves(found) == pytest.approx(leaves(expected), rel=1e-4, abs=1e-6)
+    assert leaves(found) == {
+        place: pytest.approx(leaf, rel=1e-4, abs=1e-6) if isinstance(leaf, float) else leaf
+        for place, leaf in leaves(expected).items()
+    }
 
 
 @pytest.mark.parametrize("name", ["private", "simulation", "clients/run", "flower/run", "module", "comparison"])

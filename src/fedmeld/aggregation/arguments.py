@@ -4,7 +4,7 @@ import os
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Mapping, Sequence, ValuesView
 from itertools import repeat
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -15,8 +15,6 @@ from fedmeld.models.disk import Spool
 from fedmeld.models.tensors import is_torch
 from fedmeld.rounds.screening import checked_weight
 from fedmeld.strategy import Strategy
-
-Result = TypeVar("Result")
 
 BASE = "the base"
 PATHS = str, os.PathLike
@@ -94,7 +92,7 @@ def _one_each(values: Any, count: int, what: str) -> list[Any]:
     return listed
 
 
-def each(function: Callable[[Any], Result], items: Sequence[Any], labels: Sequence[str]) -> list[Result]:
+def each[Result](function: Callable[[Any], Result], items: Sequence[Any], labels: Sequence[str]) -> list[Result]:
     """Apply the function to each model's item, and name the model in any error."""
     results: list[Result] = []
     try:

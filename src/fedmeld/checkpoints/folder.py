@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from numbers import Integral
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 from safetensors import SafetensorError
 
@@ -14,8 +14,6 @@ from fedmeld.accounting import Ledger
 from fedmeld.checkpoints.schema import Metadata, RunFile
 from fedmeld.checkpoints.snapshot import METADATA, ledger_from_json, now, round_name, unsealed
 from fedmeld.errors import CheckpointError, DamagedCheckpointError, warn
-
-Result = TypeVar("Result")
 
 RUN, HISTORY = "run.json", "history.jsonl"
 _ROUND = re.compile(r"round-(\d{6,})")
@@ -72,7 +70,7 @@ def head_of(folder: Path) -> Head:
     return Head(None, None, max(rounds, default=None), {})
 
 
-def read_newest(folder: Path, read: Callable[[Path], Result], round: int | None = None) -> Result:
+def read_newest[Result](folder: Path, read: Callable[[Path], Result], round: int | None = None) -> Result:
     """What `read` makes of the chosen round, or else of the newest that is whole."""
     rounds = rounds_in(folder)
     if not rounds:

@@ -1,6 +1,8 @@
 """What all commands share: printing, progress and importing users' steps."""
 
+import codecs
 import importlib
+import io
 import json
 import sys
 from collections.abc import Iterable, Sequence
@@ -18,6 +20,13 @@ Imports = Annotated[
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 
+_IN_ASCII = str.maketrans({
+    "α": "alpha", "β": "beta", "γ": "gamma", "δ": "delta", "ε": "epsilon", "η": "eta", "λ": "lambda", "μ": "mu",
+    "σ": "sigma", "τ": "tau", "Δ": "Delta", "Σ": "Sum", "∇": "grad ", "√": "sqrt", "±": "+/-", "×": "x", "·": "*",
+    "−": "-", "–": "-", "←": "<-", "≤": "<=", "≥": ">=", "‖": "|", "′": "'", "…": "...", "⌊": "floor(", "⌋": ")",
+    "²": "^2", "⁺": "+", "ᵢ": "_i", "₀": "_0", "₁": "_1", "₂": "_2", "½": "1/2",
+})  # fmt: skip
+
 
 def import_modules(modules: Sequence[str] | None) -> None:
     sys.path.append(str(Path.cwd()))  # for `--model module:factory`
@@ -28,6 +37,21 @@ def import_modules(modules: Sequence[str] | None) -> None:
             importlib.import_module(name)
         except ImportError as error:
             raise InvalidValueError(f"Cannot import {module!r}: {error}.") from error
+
+
+def spell_out_what_the_console_lacks() -> None:
+    """Many consoles, such as Windows' cp1252 and cp437, have no Greek letters or mathematical signs."""
+    codecs.register_error("fedmeld.spell", _spelled)
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="fedmeld.spell")
+
+
+def _spelled(error: UnicodeError) -> tuple[str, int]:
+    assert isinstance(error, UnicodeEncodeError)
+    return error.object[error.start : error.end].translate(_IN_ASCII).encode(
+        "ascii", "backslashreplace"
+    ).decode(), error.end
 
 
 def say(text: str) -> None:

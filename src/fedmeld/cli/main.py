@@ -5,17 +5,19 @@ import warnings
 from typing import Annotated
 
 import typer
+import typer.core
 
 from fedmeld import __version__
 from fedmeld.cli.aggregate import aggregate
 from fedmeld.cli.compare import compare, demo
-from fedmeld.cli.console import complain
+from fedmeld.cli.console import complain, spell_out_what_the_console_lacks
 from fedmeld.cli.privacy import privacy
 from fedmeld.cli.runs import inspect, report
 from fedmeld.cli.simulate import simulate
 from fedmeld.cli.steps import list_steps
 from fedmeld.errors import FedmeldError, FedmeldWarning
 
+typer.core.HAS_RICH = False  # or typer 0.20 escapes the brackets of plain help as if it were markup
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 for command in (aggregate, simulate, compare, demo, inspect, report, privacy):
     app.command()(command)
@@ -38,6 +40,7 @@ def _options(
 
 
 def main() -> None:
+    spell_out_what_the_console_lacks()
     with warnings.catch_warnings():
         warnings.simplefilter("default", FedmeldWarning)
         warnings.showwarning = lambda message, *_, **__: complain(f"Warning: {message}")

@@ -5,15 +5,12 @@ import re
 import tomllib
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any
 
 import typer
 
 from fedmeld.errors import InvalidValueError
 from fedmeld.simulation.setup import REPEATED, Experiment, flag_of
-
-Command = TypeVar("Command", bound=Callable[..., None])
-Kind = TypeVar("Kind", bound=Experiment)
 
 Inputs = Annotated[
     list[str] | None, typer.Argument(metavar="[FILE.toml] [DATA]...", help="Settings, which flags override, and data.")
@@ -21,7 +18,7 @@ Inputs = Annotated[
 LARGEST_FILE_BYTES = 1 << 20
 
 
-def with_flags(kind: type[Experiment]) -> Callable[[Command], Command]:
+def with_flags[Command: Callable[..., None]](kind: type[Experiment]) -> Callable[[Command], Command]:
     """Give a command a flag for each described setting, which it takes as `**flags`. They come as text."""
 
     def decorate(command: Command) -> Command:
@@ -41,7 +38,9 @@ def with_flags(kind: type[Experiment]) -> Callable[[Command], Command]:
     return decorate
 
 
-def gathered(kind: type[Kind], inputs: Sequence[str] | None, flags: dict[str, Any], imports: Sequence[str]) -> Kind:
+def gathered[Kind: Experiment](
+    kind: type[Kind], inputs: Sequence[str] | None, flags: dict[str, Any], imports: Sequence[str]
+) -> Kind:
     files = [item for item in inputs or () if item.lower().endswith(".toml")]
     data = [item for item in inputs or () if item not in files] + (flags.get("data") or [])
     settings: dict[str, Any] = {}

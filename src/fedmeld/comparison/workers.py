@@ -15,7 +15,7 @@ from fedmeld.errors import FedmeldError, InvalidValueError
 from fedmeld.simulation.data.source import Source
 from fedmeld.simulation.identity import is_installed
 
-Finished = Generator[tuple[Cell, Result], None, None]
+Finished = Generator[tuple[Cell, Result]]
 
 _ONE_THREAD = dict.fromkeys(("FEDMELD_THREADS", "OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
 _DIED = "its process died, perhaps for lack of memory"

@@ -4,7 +4,6 @@ import io
 import math
 from collections.abc import Sized
 from functools import lru_cache
-from typing import TypeAlias
 
 import numpy as np
 from flwr.app import Array as FlowerArray
@@ -14,7 +13,7 @@ from fedmeld.errors import ModelError
 from fedmeld.models.containers import Flat, positions
 from fedmeld.models.tensors import Array, DType, bfloat16, is_floating
 
-Blobs: TypeAlias = list[bytes] | dict[str, bytes]
+type Blobs = list[bytes] | dict[str, bytes]
 """Unnamed in the classic interface, and named in the Message one."""
 
 MOST_TENSORS = 100_000

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import Any, override
 
 from flwr.common import EvaluateIns, EvaluateRes, FitIns, FitRes, Parameters, Scalar
 from flwr.server import ClientManager, SimpleClientManager, strategy
@@ -19,7 +19,6 @@ from fedmeld.server.messages import numeric
 from fedmeld.steps import distance
 from fedmeld.steps.base import Step
 
-Ins = TypeVar("Ins", FitIns, EvaluateIns)
 Metrics = dict[str, Scalar]
 Failures = list[tuple[ClientProxy, Any] | BaseException]
 Method = Callable[..., Any]
@@ -38,6 +37,7 @@ class MeldStrategy(Adapter, strategy.FedAvg):
         self._wrap("initialize_parameters", "configure_fit", "aggregate_fit")
         self._wrap("evaluate", "configure_evaluate", "aggregate_evaluate")
 
+    @override
     def configure_fit(
         self, server_round: int, parameters: Parameters, client_manager: ClientManager
     ) -> list[tuple[ClientProxy, FitIns]]:
@@ -60,6 +60,7 @@ class MeldStrategy(Adapter, strategy.FedAvg):
         # Flower drops a round that asks nobody, but a private one must be released. This reply will be ignored.
         return [proxies[node] for node in self._run.select(list(proxies), size) or sorted(proxies)[:1]]
 
+    @override
     def aggregate_fit(
         self, server_round: int, results: list[tuple[ClientProxy, FitRes]], failures: Failures
     ) -> tuple[Parameters | None, Metrics]:
@@ -72,6 +73,7 @@ class MeldStrategy(Adapter, strategy.FedAvg):
             metrics["rejections"] = json.dumps(merged.rejected)
         return self._from_blobs(merged.model), metrics
 
+    @override
     def aggregate_evaluate(
         self, server_round: int, results: list[tuple[ClientProxy, EvaluateRes]], failures: Failures
     ) -> tuple[float | None, Metrics]:
@@ -134,7 +136,9 @@ class MeldStrategy(Adapter, strategy.FedAvg):
             run.evaluated("server", numeric({**result[1], "loss": result[0]}))
         return result
 
-    def _instructed(self, pairs: list[tuple[ClientProxy, Ins]], training: bool) -> list[tuple[ClientProxy, Ins]]:
+    def _instructed[Ins: (FitIns, EvaluateIns)](
+        self, pairs: list[tuple[ClientProxy, Ins]], training: bool
+    ) -> list[tuple[ClientProxy, Ins]]:
         told = self._run.instructions([proxy.cid for proxy, _ in pairs], training)
         if told is None:
             return pairs

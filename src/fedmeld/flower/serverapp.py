@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, override
 
 import numpy as np
 from flwr.app import ArrayRecord, ConfigRecord, Message, MessageType, MetricRecord, RecordDict
@@ -30,10 +30,12 @@ class MeldStrategy(Adapter, strategy.FedAvg):
         super().__init__(*arguments, **keywords)
         self._wrap("configure_train", "aggregate_train", "configure_evaluate", "aggregate_evaluate")
 
+    @override
     def summary(self) -> None:
         logger.info("\t├──> fedmeld: %s", self._run.strategy)
         super().summary()
 
+    @override
     def start(
         self,
         grid: Grid,
@@ -63,6 +65,7 @@ class MeldStrategy(Adapter, strategy.FedAvg):
             result.arrays = arrays
         return result
 
+    @override
     def configure_train(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> Iterable[Message]:
@@ -80,6 +83,7 @@ class MeldStrategy(Adapter, strategy.FedAvg):
         content = RecordDict({self.arrayrecord_key: arrays, self.configrecord_key: config})
         return [Message(content, int(node), MessageType.TRAIN) for node in chosen]
 
+    @override
     def aggregate_train(
         self, server_round: int, replies: Iterable[Message]
     ) -> tuple[ArrayRecord | None, MetricRecord | None]:
@@ -90,6 +94,7 @@ class MeldStrategy(Adapter, strategy.FedAvg):
         metrics.update(merged.figures)
         return to_record(merged.model), metrics
 
+    @override
     def aggregate_evaluate(self, server_round: int, replies: Iterable[Message]) -> MetricRecord | None:
         usable = self._usable([self._reply(message, training=False) for message in replies])
         return self._record(usable, self.evaluate_metrics_aggr_fn) if usable else None

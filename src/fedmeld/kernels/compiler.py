@@ -4,19 +4,17 @@ import zlib
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 import numba
 from filelock import FileLock
 from numba.extending import intrinsic
 
-Function = TypeVar("Function", bound=Callable[..., Any])
-
 # numba's cache watches only a kernel's own file, but kernels inline code from their neighbours.
 _SOURCE_STAMP = zlib.crc32(b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))))
 
 
-def kernel(function: Function, signature: Any = None) -> Function:
+def kernel[Function: Callable[..., Any]](function: Function, signature: Any = None) -> Function:
     """Compile without the GIL or reference counts, and cache the result on disk.
 
     With a signature it is compiled at once, and only once. Without, it is compiled at the first call of each kind.
@@ -43,7 +41,7 @@ def _lock_compilation(dispatcher: Any) -> None:
     dispatcher.compile = compile_locked
 
 
-def inline(function: Function) -> Function:
+def inline[Function: Callable[..., Any]](function: Function) -> Function:
     """Compile a helper into the kernels that call it."""
     return cast(Function, numba.njit(forceinline=True, error_model="numpy", _nrt=False)(function))
 

@@ -7,12 +7,9 @@ from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from contextvars import ContextVar, copy_context
 from functools import cache
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 from fedmeld.errors import InvalidValueError
-
-Job = TypeVar("Job")
-Result = TypeVar("Result")
 
 MOST_THREADS = 16
 
@@ -35,7 +32,7 @@ def _pool(threads: int) -> ThreadPoolExecutor:
     return ThreadPoolExecutor(threads, thread_name_prefix="fedmeld")
 
 
-class _Pass(Generic[Job, Result]):
+class _Pass[Job, Result]:
     def __init__(
         self, work: Callable[[Job], Result], jobs: Sequence[Job], collect: Callable[[Result], object] | None
     ) -> None:
@@ -76,7 +73,9 @@ class _Pass(Generic[Job, Result]):
             self.turn.notify_all()
 
 
-def run(work: Callable[[Job], Result], jobs: Sequence[Job], collect: Callable[[Result], object] | None = None) -> None:
+def run[Job, Result](
+    work: Callable[[Job], Result], jobs: Sequence[Job], collect: Callable[[Result], object] | None = None
+) -> None:
     """Do every job, and give `collect` the results one at a time in the order of the jobs."""
     if len(jobs) == 1:
         result = work(jobs[0])

@@ -4,17 +4,17 @@ import os
 from collections import Counter, OrderedDict
 from collections.abc import Iterable, Iterator, Mapping
 from functools import lru_cache
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from fedmeld.errors import ModelError
 from fedmeld.models.tensors import Array, Remote, Tensor, as_tensor, as_tensors, is_torch, to_torch
 
-Model: TypeAlias = Any
+type Model = Any
 """An array, a list or (nested) dict of arrays, a torch module, or the path of a model file."""
 
-Form: TypeAlias = Any
+type Form = Any
 """A container without its numbers, as JSON: None for an ndarray, the device of a torch tensor, or
 `[kind, keys, forms]`."""
 

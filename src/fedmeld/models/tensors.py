@@ -6,15 +6,15 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence, ValuesView
 from contextlib import suppress
 from functools import cache
-from typing import Any, TypeAlias, cast
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
 from fedmeld.errors import ModelError
 
-Array: TypeAlias = NDArray[Any]
-DType: TypeAlias = np.dtype[Any]
+type Array = NDArray[Any]
+type DType = np.dtype[Any]
 
 FLOAT32, FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
 CHUNK_BYTES = 4 * 1024 * 1024
@@ -33,7 +33,7 @@ class Remote(ABC):
         """Values `start` to `stop` in C order."""
 
 
-Tensor: TypeAlias = Array | Remote
+type Tensor = Array | Remote
 
 
 class DeviceTensor(Remote):

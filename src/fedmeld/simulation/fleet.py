@@ -1,7 +1,7 @@
 """The simulated clients: who holds which rows and state, and training them in blocks."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -19,8 +19,6 @@ from fedmeld.steps.base import State
 from fedmeld.steps.clients import ClientAlgorithm, FedNova, Trained
 from fedmeld.steps.personal import Personal
 from fedmeld.training.loop import Clients
-
-Result = TypeVar("Result")
 
 
 class Fleet:
@@ -41,7 +39,7 @@ class Fleet:
             features, labels = attack.poison(self.features[rows], self.labels[rows], self.data)
             self.features, self.labels = _with(self.features, rows, features), _with(self.labels, rows, labels)
 
-    def in_blocks(
+    def in_blocks[Result](
         self,
         work: Callable[[list[int], Clients], Result],
         clients: Sequence[int],
@@ -65,7 +63,8 @@ class Fleet:
         ranked = sorted(clients, key=lambda client: -len(self.data.train.of(client)))
         # Large blocks spare calls, and several keep threads busy. Their number must not depend on the threads.
         most = self.trainee.block_size
-        size, results = min(max(-(-len(ranked) // 4), most // 5, self.trainee.least_block), most), list[Result]()
+        size = min(max(-(-len(ranked) // 4), most // 5, self.trainee.least_block), most)
+        results: list[Result] = []
         self.trainee.each(job, [ranked[at : at + size] for at in range(0, len(ranked), size)], results.append)
         return results
 

@@ -2,12 +2,10 @@
 
 import ast
 import re
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 from fedmeld.errors import InvalidValueError, suggestion
 from fedmeld.specs.base import Spec, simplified
-
-Kind = TypeVar("Kind", bound=Spec)
 
 LONGEST = 1_000_000
 
@@ -15,7 +13,7 @@ _HYPHEN_OUTSIDE_QUOTES = re.compile(r"""("(?:\\.|[^"\\])*+"?|'(?:\\.|[^'\\])*+'?
 _CONSTANTS = {"true": True, "false": False, "none": None, "null": None}
 
 
-def parse(text: str, kind: type[Kind]) -> list[Kind]:
+def parse[Kind: Spec](text: str, kind: type[Kind]) -> list[Kind]:
     """The members of that kind's family which the text lists."""
     family = kind.family
     if len(text) > LONGEST:
@@ -30,7 +28,7 @@ def parse(text: str, kind: type[Kind]) -> list[Kind]:
     return [spec for node in tree.elts for spec in _specs(node, text, kind)]
 
 
-def one(given: object, kind: type[Kind]) -> Kind:
+def one[Kind: Spec](given: object, kind: type[Kind]) -> Kind:
     """A spec of that kind, from itself or its text."""
     found = parse(given, kind) if isinstance(given, str) else [given]
     if len(found) != 1 or not isinstance(found[0], kind):
@@ -42,7 +40,7 @@ def _unreadable(text: str, kind: type[Spec]) -> InvalidValueError:
     return kind.error(f"Cannot read {text!r:.80}. Write {kind.family.noun}s as in {kind.family.example!r}.")
 
 
-def _specs(node: ast.expr, text: str, root: type[Kind]) -> list[Kind]:
+def _specs[Kind: Spec](node: ast.expr, text: str, root: type[Kind]) -> list[Kind]:
     family, call = root.family, node if isinstance(node, ast.Call) else ast.Call(node, [], [])
     if not isinstance(call.func, ast.Name):
         raise _unreadable(text, root)

@@ -6,7 +6,7 @@ Each is arithmetic on vectors with a leading axis of clients. A real device is a
 import logging
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, ClassVar, NamedTuple, TypeAlias
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
@@ -20,7 +20,7 @@ from fedmeld.steps.base import Context, Filter, Rule, State, Step
 from fedmeld.steps.privacy import PrivateMean
 from fedmeld.steps.roster import note, recall
 
-Vectors: TypeAlias = Any
+type Vectors = Any
 """One row for each client: a NumPy array or a torch tensor, so only their common operators apply."""
 
 Gradient = Callable[[Vectors], Vectors]

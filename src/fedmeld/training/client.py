@@ -6,7 +6,7 @@ from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from itertools import chain, islice, repeat
 from pathlib import Path
-from typing import Any, Self, TypeAlias
+from typing import Any, Self
 
 import numpy as np
 
@@ -25,7 +25,7 @@ from fedmeld.training.loop import Clients
 from fedmeld.training.packing import Packing
 from fedmeld.training.plan import Plan
 
-Told: TypeAlias = "Instructions | bytes | StrategyLike | None"
+type Told = Instructions | bytes | StrategyLike | None
 """A server's instructions. Unless the strategy has SCAFFOLD, the strategy itself will do."""
 
 

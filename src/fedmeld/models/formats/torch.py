@@ -27,6 +27,7 @@ from fedmeld.models.tensors import Tensor, as_tensor, is_torch
 
 # Where training scripts and Lightning keep the model, beside the epoch and the optimiser.
 _CHECKPOINT_KEYS = ("state_dict", "model_state_dict", "model_state", "model", "net")
+_OLD_MAGIC = 0x1950A86A20F9469CFC6C.to_bytes(10, "little")
 _UNSAFE = "it is damaged, or holds Python objects that are unsafe to load; save `model.state_dict()`"
 
 
@@ -49,6 +50,8 @@ def _load(file: File, device: str) -> Any:
     try:
         with file.opened() as raw, warnings.catch_warnings(action="ignore"):
             content = _torch().load(io.BufferedReader(raw), map_location=device, weights_only=True)
+    except NotImplementedError as error:  # torch checks a sparse tensor's indices, which the meta device lacks
+        raise _NotInPlaceError from error
     except pickle.UnpicklingError as error:
         raise ModelError(_UNSAFE) from error
     return _without_training_state(content) if isinstance(content, Mapping) else content
@@ -88,6 +91,8 @@ def _converted(content: Any, file: File, convert: Callable[[str, Any], Tensor]) 
             return value
         if not is_torch(value):
             raise ModelError(f"{name!r:.80} is a {type(value).__name__}, not a tensor; save `model.state_dict()`")
+        if value.layout is not _torch().strided:
+            raise ModelError(f"tensor {name!r:.80} is not a dense array of numbers")
         if value.is_floating_point() and value.element_size() == 1:
             raise refusal(f"tensor {name!r:.80} is {value.dtype}")
         claimed += math.prod(checked_shape(name, tuple(value.shape))) * value.element_size()
@@ -103,7 +108,11 @@ class _NotInPlaceError(Exception):
 
 def open_tensors(file: File, spool: Spool) -> Model:
     if file.bytes(0, 4) != b"PK\x03\x04":
-        return _open_whole(file, spool, file.size, zipped=False)
+        if _OLD_MAGIC in file.bytes(0, 32):
+            raise ModelError(
+                "it is in torch's format from before 1.6, which torch no longer loads safely; save it again"
+            )
+        raise ValueError("it is no zip file")
     with open_archive(file) as archive:
         members = archive.infolist()
         notes = [member for member in members if not member.filename.partition("/")[2].startswith("data/")]
@@ -129,18 +138,16 @@ def open_tensors(file: File, spool: Spool) -> Model:
             raise _NotInPlaceError
         return _converted(_load(file, "meta"), file, in_place)
     except _NotInPlaceError:
-        return _open_whole(file, spool, sum(member.file_size for member in members), zipped=True)
+        return _open_whole(file, spool, sum(member.file_size for member in members))
 
 
-def _open_whole(file: File, spool: Spool, size: int, zipped: bool) -> Model:
-    """For a file whose tensors torch cannot locate, such as one in its format from before version 1.6."""
+def _open_whole(file: File, spool: Spool, size: int) -> Model:
+    """For a file whose tensors torch cannot locate, such as a compressed one."""
     if size > budget.get():
         raise ModelError(
             f"torch can load this file only whole, and {size_text(size)} is over the memory budget; "
             "raise that, or save it as safetensors"
         )
-    if not zipped:
-        _check_pickle(file.bytes(0, file.size))
     return _converted(_load(file, "cpu"), file, lambda name, tensor: spool.copy(as_tensor(tensor, name)))
 
 

@@ -14,7 +14,7 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from fedmeld.errors import InvalidValueError
-from fedmeld.kernels.threads import Job, Result, thread_count
+from fedmeld.kernels.threads import thread_count
 from fedmeld.models.tensors import Array
 from fedmeld.simulation.data.federation import Federation
 from fedmeld.simulation.models.block_learner import BlockLearner
@@ -138,7 +138,9 @@ class Module(Trainee):
         made: TorchLearner = self._local.learner
         return made
 
-    def each(self, work: Callable[[Job], Result], jobs: Sequence[Job], collect: Callable[[Result], object]) -> None:
+    def each[Job, Result](
+        self, work: Callable[[Job], Result], jobs: Sequence[Job], collect: Callable[[Result], object]
+    ) -> None:
         if self._threads:  # already within a job
             return super().each(work, jobs, collect)
         before = torch.get_num_threads()

@@ -6,7 +6,6 @@ from typing import Any
 
 from fedmeld.errors import InvalidValueError
 from fedmeld.kernels import threads
-from fedmeld.kernels.threads import Job, Result
 from fedmeld.models.containers import Model, flatten, form_of, rebuild
 from fedmeld.models.tensors import Array
 from fedmeld.steps.clients import Vectors
@@ -52,7 +51,9 @@ class Trainee(Learner):
         """One for the calling thread."""
         return self
 
-    def each(self, work: Callable[[Job], Result], jobs: Sequence[Job], collect: Callable[[Result], object]) -> None:
+    def each[Job, Result](
+        self, work: Callable[[Job], Result], jobs: Sequence[Job], collect: Callable[[Result], object]
+    ) -> None:
         """Do jobs that use the model, on threads if it can be."""
         if self.threaded:
             threads.run(work, jobs, collect)
