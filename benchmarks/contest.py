@@ -66,7 +66,7 @@ def _mean(rows):
 
 
 def _weiszfeld_steps(x):
-    """The fewest steps from zero that come within a millionth of the spread, judged on a slice."""
+    """The fewest steps from zero that come within a millionth of the spread, evaluated_clients on a slice."""
     x = x[:, :4096].astype(float)
     goal, point = fm.aggregate(x, "geometric_median"), 0
     for steps in range(1, 256):

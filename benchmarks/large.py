@@ -17,7 +17,7 @@ import numpy as np
 
 import fedmeld as fm
 from benchmarks.harness import Table, best_time, duration, megabytes
-from fedmeld.models.files import read_model, write_model
+from fedmeld.files.models import read_model, write_model
 
 IN_BENCH = True
 
@@ -82,9 +82,11 @@ def speed(folders, scratch):
             held = min(held, best_time(partial(fm.aggregate, models, strategy), most=1)[0])
             filed = min(filed, best_time(partial(fm.aggregate, folders, strategy, output=scratch / "timed"), most=1)[0])
             shutil.rmtree(scratch / "timed")
-        judged = {"target": "≤ 1.5×", "passed": filed <= 1.5 * held} if strategy != "mean" and cache != "cold" else {}
+        evaluated_clients = (
+            {"target": "≤ 1.5×", "passed": filed <= 1.5 * held} if strategy != "mean" and cache != "cold" else {}
+        )
         rate = f"{size / filed / 1e9:.2g} GB/s"
-        table.row(strategy, cache, duration(held), duration(filed), rate, f"{filed / held:.2f}×", **judged)
+        table.row(strategy, cache, duration(held), duration(filed), rate, f"{filed / held:.2f}×", **evaluated_clients)
 
     for strategy in ("mean", *STRATEGIES):
         compare(strategy, "warm from writing", 3)
@@ -102,8 +104,8 @@ def quality(original, folders, scratch):
     table.row("the original", "", f"{before:.4g}")
     for strategy in ("mean", *STRATEGIES):
         peak, after = command_peak(folders, strategy, scratch / "merged"), perplexity(scratch / "merged")
-        judged = {"target": "< 1 GB; within 1%", "passed": peak < 1e9 and after < 1.01 * before}
-        table.row(strategy, megabytes(peak), f"{after:.4g}", **(judged if strategy in STRATEGIES else {}))
+        evaluated_clients = {"target": "< 1 GB; within 1%", "passed": peak < 1e9 and after < 1.01 * before}
+        table.row(strategy, megabytes(peak), f"{after:.4g}", **(evaluated_clients if strategy in STRATEGIES else {}))
 
 
 def growth(folders, scratch):

@@ -9,7 +9,7 @@ from functools import cache
 import torch
 
 from benchmarks.simulation import BATCH, CLIENTS, CORES, LR, ROUNDS, network
-from fedmeld.simulation.data.bundled import FashionMnist
+from fedmeld.data.bundled import FashionMnist
 
 TRAINING_ROWS = 60_000
 

@@ -16,8 +16,8 @@ from fedmeld.checkpoints.overview import overview
 from fedmeld.checkpoints.snapshot import sealed, unsealed
 from fedmeld.cli.settings import gathered
 from fedmeld.comparison.grid import Grid
-from fedmeld.report.of_run import write_run
-from fedmeld.simulation.data.tables import read_tables
+from fedmeld.data.tables import read_tables
+from fedmeld.report.run_page import write_run
 from fedmeld.simulation.setup import Setup
 from fedmeld.simulation.simulation import Simulation
 

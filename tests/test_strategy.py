@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import fedmeld as fm
-from fedmeld.rounds.tolerance import plan
+from fedmeld.round.tolerance import plan
 
 
 @pytest.mark.parametrize(

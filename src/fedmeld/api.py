@@ -1,10 +1,10 @@
 """The public names, which `fedmeld` gives out on first use."""
 
-from fedmeld.aggregation import aggregate
 from fedmeld.checkpoints.keep import Keep
+from fedmeld.client.client import Client
 from fedmeld.cohort.cohort import Cohort
-from fedmeld.cohort.matrix import Point
-from fedmeld.comparing import Comparison, compare
+from fedmeld.cohort.passes import Point
+from fedmeld.comparison.comparison import Comparison, compare
 from fedmeld.errors import (
     BudgetError,
     CheckpointError,
@@ -16,14 +16,16 @@ from fedmeld.errors import (
     RoundError,
     StrategyError,
 )
-from fedmeld.server.instructions import Instructions
-from fedmeld.server.messages import Proposal, Report, Update
-from fedmeld.server.server import Server
+from fedmeld.merge import aggregate
+from fedmeld.round.instructions import Instructions
+from fedmeld.round.release import Report
+from fedmeld.round.update import Update
+from fedmeld.server.server import Proposal, Server
 from fedmeld.simulation.attacks import Attack
 from fedmeld.simulation.result import Run
 from fedmeld.simulation.running import simulate
 from fedmeld.steps.averages import Mean
-from fedmeld.steps.base import Context, Faulty, Filter, Optimizer, Rule, Sampler, Step
+from fedmeld.steps.base import Context, Extra, Faulty, Filter, Optimizer, Rule, Sampler, Step
 from fedmeld.steps.clients import ClientAlgorithm, ClientMomentum, FedNova, FedProx, Scaffold
 from fedmeld.steps.clipping import ARC, CGE, CenteredClipping, Clip, FLTrust
 from fedmeld.steps.coordinate import MeaMed, Median, TrimmedMean
@@ -36,12 +38,11 @@ from fedmeld.steps.sampling import HighestLoss, HighestQuality, Poisson, Uniform
 from fedmeld.steps.spectral import CAF, SMEA
 from fedmeld.steps.weighting import Attention, CapWeights, Gate, Quality
 from fedmeld.strategy import Strategy
-from fedmeld.training.client import Client
 
 __all__ = [
     "ARC", "CAF", "CGE", "MDA", "NNM", "SGD", "SMEA", "Adagrad", "Adam", "Attack", "Attention", "Bucketing",
     "BudgetError", "Bulyan", "CapWeights", "CenteredClipping", "CheckpointError", "Client", "ClientAlgorithm",
-    "ClientMomentum", "Clip", "Cohort", "Comparison", "Context", "DataError", "Ditto", "FLTrust", "Faulty",
+    "ClientMomentum", "Clip", "Cohort", "Comparison", "Context", "DataError", "Ditto", "Extra", "FLTrust", "Faulty",
     "FedNova", "FedProx", "FedmeldError", "FedmeldWarning", "Filter", "FineTune", "Gate", "GeometricMedian",
     "HighestLoss", "HighestQuality", "Instructions", "InvalidValueError", "Keep", "Krum", "MeaMed", "Mean",
     "Median", "MoNNA", "ModelError", "Momentum", "MultiKrum", "Optimizer", "PerFedAvg", "Personal", "Point",

@@ -3,7 +3,7 @@
 import difflib
 import sys
 import warnings
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import islice
 from pathlib import Path
 
@@ -28,6 +28,10 @@ class ModelError(InvalidValueError):
 
 class MismatchError(ModelError):
     """A model's tensors have other names, shapes or kinds of number than expected."""
+
+
+class BadValuesError(ModelError):
+    """A model has the right layout, and values that cannot be merged, such as NaN."""
 
 
 class RoundError(InvalidValueError):
@@ -76,6 +80,26 @@ def listing(items: Iterable[object], most: int = 4) -> str:
     """The first few items, quoted, for a message."""
     shown = [repr(item) for item in islice(items, most + 1)]
     return ", ".join(shown[:most]) + (" and more" if len(shown) > most else "")
+
+
+def each[Item, Result](
+    function: Callable[[Item], Result], items: Iterable[Item], names: Sequence[str | None]
+) -> list[Result]:
+    """Apply the function to each model's item, and name the model in any error. None stands for the base model."""
+    results: list[Result] = []
+    try:
+        for item in items:
+            results.append(function(item))  # noqa: PERF401 (the count names the model)
+    except InvalidValueError as error:
+        subject = "The base model" if (name := names[len(results)]) is None else f"Model {name!r}"
+        raise type(error)(f"{subject}: {str(error).removesuffix('.')}.") from error.__cause__
+    return results
+
+
+def describe(reasons: Mapping[str, str]) -> str:
+    """A few rejections, to end a message with."""
+    shown = [f" {name!r}: {reason}." for name, reason in islice(reasons.items(), 3)]
+    return "".join(shown) + (f" And {len(reasons) - 3} more." if len(reasons) > 3 else "")
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:

@@ -1,17 +1,19 @@
 """A strategy: which steps a round runs, in which order, and which mixes are invalid."""
 
-from collections.abc import Iterable
+from collections.abc import Mapping
 from functools import lru_cache
-from itertools import pairwise
+from itertools import pairwise, permutations
 
 from fedmeld.errors import StrategyError
 from fedmeld.models.containers import Flat
 from fedmeld.models.layout import Layout
+from fedmeld.models.naming import Patterns, listed
+from fedmeld.models.roles import Declared, roles_of
+from fedmeld.privacy.mechanism import Privacy
 from fedmeld.specs.text import parse
 from fedmeld.steps.averages import Additive, Mean
-from fedmeld.steps.base import STEPS, Filter, Optimizer, Rule, Sampler, Step
+from fedmeld.steps.base import STEPS, Extra, Filter, Optimizer, Rule, Sampler, Step
 from fedmeld.steps.clients import ClientAlgorithm
-from fedmeld.steps.privacy import PrivateMean
 from fedmeld.steps.sampling import Poisson
 
 SLOTS: dict[type[Step], str] = {
@@ -36,7 +38,18 @@ class Strategy:
     Each argument is a step, a strategy or the text of either. The rule is `Mean` if none is given.
     """
 
-    __slots__ = ("_hash", "algorithms", "defends", "filters", "optimizer", "privacy", "rule", "sampler", "steps")
+    __slots__ = (
+        "_hash",
+        "algorithms",
+        "defends",
+        "extras",
+        "filters",
+        "optimizer",
+        "privacy",
+        "rule",
+        "sampler",
+        "steps",
+    )
 
     steps: tuple[Step, ...]
     sampler: Sampler | None
@@ -44,7 +57,9 @@ class Strategy:
     filters: tuple[Filter, ...]
     rule: Rule
     optimizer: Optimizer | None
-    privacy: PrivateMean | None
+    privacy: Privacy
+    extras: Mapping[str, Extra]
+    """What its steps need from each update beside the model."""
     defends: bool
     _hash: int
 
@@ -61,12 +76,13 @@ class Strategy:
             "filters": tuple(step for step in steps if isinstance(step, Filter)),
             "rule": _first(steps, Rule),
             "optimizer": _first(steps, Optimizer),
-            "privacy": _first(steps, PrivateMean),
+            "extras": {name: extra for step in steps for name, extra in step.extras.items()},
             "defends": any(step.defence for step in steps),
             "_hash": hash(steps),
         }
         for name, value in derived.items():
             object.__setattr__(self, name, value)
+        object.__setattr__(self, "privacy", self.rule.privacy(self.sampling_rate))
         self._check_mix()
 
     @classmethod
@@ -78,7 +94,7 @@ class Strategy:
     def of(given: StrategyLike) -> "Strategy":
         if isinstance(given, Strategy):
             return given
-        return _remembered(given, tuple(map(id, STEPS.members.values()))) if isinstance(given, str) else Strategy(given)
+        return _remembered(given, len(STEPS.definitions)) if isinstance(given, str) else Strategy(given)
 
     @property
     def sampling_rate(self) -> float:
@@ -88,12 +104,19 @@ class Strategy:
     def streams(self) -> bool:
         """Whether it can take updates one at a time, in constant memory."""
         alone = all(step.per_client and not hasattr(step, "f") for step in self.filters)
-        return isinstance(self.rule, Additive) and alone and not any(step.reports for step in self.algorithms)
+        return isinstance(self.rule, Additive) and alone and not self.extras
 
-    def layout(self, model: Flat, buffers: Iterable[str | int] = ()) -> Layout:
+    def layout(self, model: Flat, buffers: Patterns = (), frozen: Patterns = (), trained: Patterns = ()) -> Layout:
         """The model's layout, with the tensors that this strategy leaves on the clients."""
-        local = frozenset[str]().union(*(step.local_tensors(model) for step in self.algorithms))
-        return Layout.of(model, buffers, local=local)
+        declared = Declared(*map(listed, (buffers, frozen, trained)))
+        return Layout.of(model, roles_of(model, declared, self.local_tensors(model)))
+
+    def local_tensors(self, model: Flat) -> frozenset[str]:
+        return frozenset[str]().union(*(step.local_tensors(model) for step in self.algorithms))
+
+    def with_settings(self, kind: type[Step], **settings: object) -> "Strategy":
+        """The same, but for these settings of any step of that kind."""
+        return Strategy(*(step.model_copy(update=settings) if isinstance(step, kind) else step for step in self.steps))
 
     def needs(self, callable_name: str) -> Step | None:
         """The first step that relies on this argument of `Server`."""
@@ -103,10 +126,10 @@ class Strategy:
         return ", ".join(step.text(defaults) for step in self.steps)
 
     def _check_mix(self) -> None:
+        for step, other in permutations(self.steps, 2):
+            if reason := step.objection(other):
+                raise StrategyError(f"{step.name} cannot be used with {other.name}: {reason}.")
         for place, algorithm in enumerate(self.algorithms):
-            for other in self.steps:
-                if reason := other is not algorithm and algorithm.objection(other):
-                    raise StrategyError(f"{algorithm.name} cannot be used with {other.name}: {reason}.")
             if type(algorithm) in map(type, self.algorithms[:place]):
                 raise StrategyError(f"A strategy may have {algorithm.name} only once.")
         grouper = None
@@ -116,16 +139,9 @@ class Strategy:
             if isinstance(step, Filter) and step.groups_clients:
                 grouper = step
         for step in self.filters:
-            if self.privacy and not step.per_client:
-                raise StrategyError(
-                    f"{step} looks across clients, so one client could move the sum by more than its own "
-                    "clipped delta, and the noise of private_mean would not hide it."
-                )
             if step.only_weights and not self.rule.uses_weights():
                 remedy = f" Use {self.rule.name}(weighted=True)." if hasattr(self.rule, "weighted") else ""
                 raise StrategyError(f"{step.name} only changes weights, which {self.rule.name} ignores.{remedy}")
-        if self.privacy and self.sampler and self.sampler.reads_metrics:
-            raise StrategyError(f"{self.sampler.name} selects by clients' un-noised reports, which breaks privacy.")
 
     def __setattr__(self, name: str, value: object) -> None:
         raise AttributeError("A strategy is frozen.")
@@ -147,7 +163,7 @@ class Strategy:
 
 
 @lru_cache(maxsize=64)
-def _remembered(text: str, _registered: tuple[int, ...]) -> Strategy:
+def _remembered(text: str, _defined: int) -> Strategy:
     """Keyed on the registry too, since a step of the user's may be defined again."""
     return Strategy(text)
 

@@ -10,9 +10,11 @@ import numpy as np
 
 from fedmeld.errors import FedmeldWarning
 from fedmeld.models.tensors import Array
-from fedmeld.server.messages import Report, Update
+from fedmeld.round.release import Report
+from fedmeld.round.update import Update
 from fedmeld.server.server import Server
 from fedmeld.steps.base import Optimizer
+from fedmeld.steps.privacy import PrivateMean
 from fedmeld.strategy import Strategy, StrategyLike
 
 Tensors = dict[str, Array]
@@ -24,7 +26,7 @@ CLIENTS = tuple(str(number) for number in range(11))
 def check_step(step: StrategyLike) -> None:
     """Run every check on a step, or a whole strategy. Raises `AssertionError`, naming the broken promise."""
     strategy = Strategy.of(step)
-    if strategy.privacy and strategy.privacy.insecure_noise_seed is None:
+    if getattr(strategy.rule, "insecure_noise_seed", 0) is None:
         raise AssertionError("Give private_mean an insecure_noise_seed: the checks repeat rounds.")
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", FedmeldWarning)
@@ -56,11 +58,14 @@ CALLABLES: dict[str, Any] = {
 
 def honest_updates(server: Server) -> list[Update]:
     """Replies from the invited clients that depend only on the server's round and model."""
-    model, updates = server.model, []
+    model, updates, usual = server.model, [], {"steps": 5, "lr": 0.1, "lost_state": 0}
+    extras = {
+        name: usual.get(name, min(max(1, extra.least), extra.most)) for name, extra in server.strategy.extras.items()
+    }
     for name in server.select(CLIENTS):
         rng = np.random.default_rng([server.round, int(name)])
         trained = _stepped(model, lambda shape, rng=rng: rng.normal(0.1, 0.1, shape))  # type: ignore[misc]
-        updates.append(Update(trained, 1 + int(name), name, {"loss": rng.random()}, steps=5, lr=0.1))
+        updates.append(Update(trained, 1 + int(name), name, {"loss": rng.random()}, extras=extras))
     return updates
 
 
@@ -127,7 +132,7 @@ def _rests(strategy: Strategy) -> bool:
     server = new_server(strategy)
     before = _vector(server)
     _with_models(server, lambda *_: server.model)
-    return bool(strategy.privacy) or np.allclose(before, _vector(server), rtol=1e-6, atol=1e-7)
+    return isinstance(strategy.rule, PrivateMean) or np.allclose(before, _vector(server), rtol=1e-6, atol=1e-7)
 
 
 def _survives_nan(strategy: Strategy) -> bool:

@@ -123,7 +123,7 @@ def test_bad_clients_are_left_out_with_the_cause(face, caplog, tmp_path):
         ("mean", lambda: [Node(k, constant(1), weight=0) for k in (1, 2)], {}, "sum to zero"),
         ("mean", lambda: [*nodes(), Node(1, crash)], {"accept_failures": False}, "accept_failures.*out of memory"),
         ("krum(f=2)", nodes, {}, "needs at least 7 clients"),
-        ("scaffold", nodes, {}, "scaffold needs the client's help"),
+        ("scaffold", nodes, {}, "scaffold needs its local steps.*Site"),
         ("fednova", nodes, {}, "fedmeld.flower.client.Site"),
         (QUIET, lambda: [Node(k, nan) for k in (1, 2, 3)], {}, "holds NaN"),
     ],
@@ -311,7 +311,7 @@ def test_rounds_that_failed_at_the_end_are_tried_again(face, tmp_path):
         ("mean", initial()[:1], {}, "lacks tensor '1'"),
         ("mean", initial(np.float32), {}, "float64, not float32"),
         ("mean", initial(), {"seed": 1}, "seed is 0, not 1"),
-        ("mean", initial(), {"buffers": [1]}, "'1' is a buffer"),
+        ("mean", initial(), {"buffers": [1]}, "role of '1' is not 'statistic'"),
     ],
 )
 def test_resuming_another_run_names_the_difference(face, tmp_path, text, model, arguments, difference):

@@ -9,7 +9,7 @@ import torch
 from safetensors.numpy import save_file
 
 import fedmeld as fm
-from fedmeld.models import destination
+from fedmeld.files import destination
 
 CONFIG = {"model_type": "llama", "rope_theta": 10000, "text_config": {"layers": 2}}
 

@@ -65,7 +65,7 @@ def test_two_rank_one_adapters_merge_to_their_mean_product(fedmeld):
     [
         "mean", "krum", "multi_krum(f=2)", "geometric_median", "mda(f=2)", "caf(f=2)", "smea(f=2)", "cge(f=2)",
         "monna(f=2, trusted='1')", "centered_clipping(steps=3)", "arc(f=2), nnm(f=2), geometric_median",
-        "bucketing, multi_krum(f=1)", "clip(5), mean, momentum(lr=0.7)",
+        "bucketing, multi_krum(f=1)", "clip(5), mean, sgd(lr=0.7)",
     ],
 )  # fmt: skip
 @pytest.mark.parametrize("alpha", [3.0, 1e25])
@@ -118,7 +118,7 @@ class ClampedMean(fm.Rule):
 
 
 @pytest.mark.parametrize(
-    "strategy", ["median", "nnm, trimmed_mean", "meamed", "bulyan", "adam", "private_mean(clip=1)", ClampedMean()]
+    "strategy", ["median", "nnm, trimmed_mean", "meamed", "bulyan", "private_mean(clip=1)", ClampedMean()]
 )
 def test_coordinate_rules_are_refused(strategy, rng):
     base, *sites = (random_adapter(str(k), rng, 2)[0] for k in range(4))

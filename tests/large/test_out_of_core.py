@@ -11,14 +11,14 @@ from ml_dtypes import bfloat16
 from numpy.testing import assert_array_equal
 
 import fedmeld as fm
-from fedmeld.models import disk
-from fedmeld.models.files import read_model
-from fedmeld.server import intake
+from fedmeld.files import disk
+from fedmeld.files.models import read_model
+from fedmeld.round import intake
 
 STRATEGIES = [
     "mean", "median", "median(weighted=True)", "trimmed_mean", "meamed", "krum", "multi_krum", "bulyan", "mda",
     "geometric_median", "caf", "smea", "cge", "centered_clipping(steps=2)", "monna(trusted='3')",
-    "arc, nnm, trimmed_mean", "bucketing, median", "clip(1), mean, adam", "median, momentum",
+    "arc, nnm, trimmed_mean", "bucketing, median", "clip(1), mean, sgd(lr=0.3)", "median, sgd(lr=2)",
     "private_mean(clip=1, insecure_noise_seed=1, freeze_buffers=True)",
 ]  # fmt: skip
 
@@ -168,7 +168,7 @@ def test_a_full_disk_is_not_blamed_on_a_client(monkeypatch):
 MEASURE = """
 import re, numpy as np, fedmeld as fm
 from pathlib import Path
-from fedmeld.models.files import write_model
+from fedmeld.files.models import write_model
 
 def status(field):
     return 1024 * int(re.search(field + r":\\s+(\\d+)", open("/proc/self/status").read())[1])
@@ -193,7 +193,7 @@ for size in (500_000, 25_000_000):
     for k, name in enumerate(names):
         write_model(Path(name), {"w": values[k : k + size]})
     *names, base = names
-    runs = {"median": "a.safetensors", "nnm, trimmed_mean, adam": "b.npz", "geometric_median": "c.pt", "mean": "d"}
+    runs = {"median": "a.safetensors", "nnm, trimmed_mean, sgd(lr=0.5)": "b.npz", "geometric_median": "c.pt", "mean": "d"}
     peaks = [growth(lambda: fm.aggregate(names, s, base=base, output=o, memory="50MB")) for s, o in runs.items()]
 print(max(peaks))
 """

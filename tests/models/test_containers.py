@@ -52,11 +52,11 @@ def test_one_matrix_and_parameters_that_need_gradients():
 
 def test_state_dicts_of_one_network_are_refused():
     net = network(0)
-    with pytest.raises(fm.ModelError, match="Clone"):
+    with pytest.raises(fm.ModelError, match="deepcopy"):
         fm.aggregate([net.state_dict() for _ in range(3)])
-    with pytest.raises(fm.ModelError, match="Clone"):
+    with pytest.raises(fm.ModelError, match="deepcopy"):
         fm.aggregate({site: {"none": torch.empty(0)} | net.state_dict() for site in "abc"}.values())
-    with pytest.raises(fm.ModelError, match="Clone"):
+    with pytest.raises(fm.ModelError, match="deepcopy"):
         fm.Server(net).step([fm.Update(net.state_dict()) for _ in range(3)])
 
 
@@ -86,7 +86,7 @@ def test_batchnorm_statistics_stay_out_of_the_strategy(container):
         return merged[5] if isinstance(merged, list) else merged.get("1.running_var", merged.get("layer_12"))
 
     assert_array_equal(variance("krum"), variances.median(dim=0).values)
-    assert_allclose(variance("adam"), np.average(variances, axis=0, weights=[4, 1, 1, 1, 1]), rtol=1e-6)
+    assert_allclose(variance("sgd(lr=3)"), np.average(variances, axis=0, weights=[4, 1, 1, 1, 1]), rtol=1e-6)
 
 
 def test_buffers_from_a_module_and_from_patterns():

@@ -11,8 +11,8 @@ import safetensors.numpy
 import torch
 
 import fedmeld as fm
-from fedmeld.models.files import read_model
-from fedmeld.models.formats import limits
+from fedmeld.files.formats import limits
+from fedmeld.files.models import read_model
 
 
 def safetensors_file(shape, offsets, body=8, length=None):

@@ -6,7 +6,7 @@ import references
 from numpy.testing import assert_allclose, assert_array_equal
 
 import fedmeld as fm
-from fedmeld.cohort import passes
+from fedmeld.cohort.compiled.backend import COMPILED as passes
 
 LARGEST = float(np.finfo(np.float32).max)
 RULES = [

@@ -37,7 +37,7 @@ def test_a_round_is_a_plain_file_and_loads_in_its_container(tmp_path):
             each.step([{name: tensor + 1 for name, tensor in each.model.items()}])
     torch.testing.assert_close(loaded.model, server.model, rtol=0, atol=0)
     metadata = json.loads((tmp_path / "round-000001/metadata.json").read_text())
-    assert (metadata["format"], metadata["round"], metadata["parameters"]) == (1, 1, 17)
+    assert (metadata["format"], metadata["round"], metadata["parameters"]) == (2, 1, 17)
     assert "tau=0.001" in metadata["strategy"]
 
 
@@ -112,7 +112,7 @@ def test_a_damaged_history_does_not_cost_the_model(tmp_path):
 def test_a_newer_format_is_refused_not_skipped(tmp_path):
     started(tmp_path)
     path = tmp_path / "round-000003/metadata.json"
-    path.write_bytes(sealed(unsealed(path) | {"format": 2}))
+    path.write_bytes(sealed(unsealed(path) | {"format": 3}))
     with pytest.raises(fm.CheckpointError, match="Upgrade"):
         fm.Server.load(tmp_path)
 

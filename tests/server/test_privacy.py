@@ -5,7 +5,8 @@ import numpy as np
 import pytest
 
 import fedmeld as fm
-from fedmeld import Update, accounting
+from fedmeld import Update
+from fedmeld.privacy import accounting
 
 pytestmark = pytest.mark.filterwarnings("ignore:With .* clients a round")
 NAMES = [f"site{k}" for k in range(200)]

@@ -10,9 +10,9 @@ import pytest
 import torch
 
 import fedmeld as fm
-from fedmeld.simulation.data import bundled
-from fedmeld.simulation.data.federation import federate
-from fedmeld.simulation.data.reading import read_source
+from fedmeld.data import bundled
+from fedmeld.data.reading import read_source
+from fedmeld.simulation.federation import federate
 from fedmeld.simulation.setup import Setup
 
 

@@ -65,8 +65,8 @@ def test_a_search_displaces_at_least_as_far_and_leaves_the_state_alone(strategy,
         unprobed = simulation.new_server()
         for each in (server, unprobed):
             each.step(updates)
-        assert np.array_equal(simulation.trainee.vector(server.model), simulation.trainee.vector(unprobed.model))
-        return simulation.trainee.vector(server.model)
+        assert np.array_equal(simulation.model.vector(server.model), simulation.model.vector(unprobed.model))
+        return simulation.model.vector(server.model)
 
     fixed, searched = (np.linalg.norm(result(text) - result(Harmless())) for text in (attack, f"searched_{attack}"))
     assert searched >= fixed * (1 - 1e-5)
@@ -82,9 +82,9 @@ def test_strong_attacks_break_the_mean_but_not_the_preset(attack):
 
 def test_poisoned_data():
     flipped = Simulation(Setup(attack="label_flip", attackers=["3"]))
-    changed = np.flatnonzero(flipped.fleet.labels != flipped.data.labels)
+    changed = np.flatnonzero(flipped.clients.labels != flipped.data.labels)
     assert sorted(changed) == sorted(flipped.data.train.of(3))
-    assert set(flipped.fleet.labels[changed] + flipped.data.labels[changed]) == {9}
+    assert set(flipped.clients.labels[changed] + flipped.data.labels[changed]) == {9}
     harmless, backdoor = (fm.simulate(attack=f"backdoor(share={s}, boost=3)", lr=0.3, rounds=30) for s in (0, 0.5))
     assert harmless.final["attack_success"] < 0.2 < 0.8 < backdoor.final["attack_success"]
     assert backdoor.accuracy > 0.8

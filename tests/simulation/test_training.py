@@ -30,12 +30,12 @@ def started(data, **settings):
 
 def plain_loops(simulation, net, optimizer, loss):
     """Each client's model after a plain loop over the batches that the simulator drew for it."""
-    setup, fleet = simulation.setup, simulation.fleet
+    setup, fleet = simulation.setup, simulation.clients
 
     def schedules(members, block):
         return {client: block.feed.schedule(row, setup) for row, client in enumerate(members)}
 
-    model = simulation.trainee.vector(simulation.server.model)
+    model = simulation.model.vector(simulation.server.model)
     for found in fleet.in_blocks(schedules, range(len(simulation.data.names)), model, 0, (0, 4, 0)):
         for client, batches in found.items():
             if not setup.local_steps:
@@ -94,8 +94,8 @@ class Branching(nn.Linear):
 def test_any_torch_module_with_the_users_loss(factory, shape, batched):
     loss = nn.CrossEntropyLoss(torch.tensor([1.0, 2.0, 5.0]))
     simulation = started(sites(shape=shape), model=factory, loss=loss, epochs=2, momentum=0.5)
-    assert simulation.trainee.learner().batched == batched
-    assert_equals_plain_loops(simulation, simulation.trainee.initial, lambda p: torch.optim.SGD(p, 0.05, 0.5), loss)
+    assert simulation.model.learner().batched == batched
+    assert_equals_plain_loops(simulation, simulation.model.initial, lambda p: torch.optim.SGD(p, 0.05, 0.5), loss)
 
 
 class Wide(nn.Module):
@@ -118,8 +118,8 @@ class Wide(nn.Module):
 @pytest.mark.parametrize(("rows", "momentum"), [(2, 0), (2, 0.5), (30, 0), (30, 0.5)])
 def test_large_linear_layers(rows, momentum):
     simulation = started(sites(shape=(rows, 90)), model=Wide, momentum=momentum, lr=0.1)
-    assert simulation.trainee.learner().batched
-    assert_equals_plain_loops(simulation, simulation.trainee.initial, lambda p: torch.optim.SGD(p, 0.1, momentum))
+    assert simulation.model.learner().batched
+    assert_equals_plain_loops(simulation, simulation.model.initial, lambda p: torch.optim.SGD(p, 0.1, momentum))
 
 
 class Unusual(nn.Module):
@@ -168,14 +168,14 @@ class Unusual(nn.Module):
 )
 def test_unusual_uses_of_autograd(way, momentum):
     simulation = started(sites(shape=(100,)), model=Unusual(way), momentum=momentum)
-    assert simulation.trainee.learner().batched == (way not in ("checkpointed", "reentrant", "max_norm"))
-    assert simulation.trainee.threaded == (way != "forward_mode")
-    assert_equals_plain_loops(simulation, simulation.trainee.initial, lambda p: torch.optim.SGD(p, 0.05, momentum))
+    assert simulation.model.learner().batched == (way not in ("checkpointed", "reentrant", "max_norm"))
+    assert simulation.model.threaded == (way != "forward_mode")
+    assert_equals_plain_loops(simulation, simulation.model.initial, lambda p: torch.optim.SGD(p, 0.05, momentum))
 
 
 def test_the_users_optimiser():
     simulation = started(sites(), model=nn.Linear, optimizer=torch.optim.RMSprop)
-    assert_equals_plain_loops(simulation, simulation.trainee.initial, torch.optim.RMSprop)
+    assert_equals_plain_loops(simulation, simulation.model.initial, torch.optim.RMSprop)
 
 
 def bits(run):
@@ -206,7 +206,7 @@ def test_scaffolds_control_is_the_mean_of_all_with_sampling_dropouts_and_straggl
     simulation = Simulation(Setup(data=sites(), strategy="scaffold", rounds=6, **settings))
     Runner(simulation).run()
     total = 0
-    for client, state in simulation.fleet.states.items():
+    for client, state in simulation.clients.states.items():
         fm.Scaffold._settle(state, int(simulation.server.instructions(str(client)).arrays["scaffold.accepted"][0]))
         total += state["scaffold.control"]
     np.testing.assert_allclose(simulation.server.instructions("0").arrays["scaffold.c"], total / len(SIZES), atol=1e-5)

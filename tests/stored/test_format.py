@@ -75,7 +75,7 @@ def amend(run, change):
         lambda metadata: metadata["settings"].update(keep={"last": 0}),
         lambda metadata: metadata.update(round=1),
         lambda metadata: metadata.update(strategy="mean"),
-        lambda metadata: metadata.update(buffers=["fc.weight"]),
+        lambda metadata: metadata.update(buffers=["bn.weight"]),
         lambda metadata: metadata.update(ledger=[{"noise_multiplier": 1, "sampling_rate": 2, "rounds": 1}]),
     ],
 )

@@ -10,10 +10,10 @@ from typing import NamedTuple
 
 from safetensors import SafetensorError
 
-from fedmeld.accounting import Ledger
 from fedmeld.checkpoints.schema import Metadata, RunFile
 from fedmeld.checkpoints.snapshot import METADATA, ledger_from_json, now, round_name, unsealed
 from fedmeld.errors import CheckpointError, DamagedCheckpointError, warn
+from fedmeld.privacy.accounting import Ledger
 
 RUN, HISTORY = "run.json", "history.jsonl"
 _ROUND = re.compile(r"round-(\d{6,})")

@@ -10,8 +10,7 @@ from typing import Any
 
 from fedmeld.checkpoints.schema import RoundRecord
 from fedmeld.errors import InvalidValueError, warn
-
-Record = dict[str, Any]
+from fedmeld.round.release import Record as Record
 
 
 def encoded(record: Record) -> bytes:

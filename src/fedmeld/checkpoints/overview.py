@@ -4,10 +4,10 @@ import math
 from pathlib import Path
 from typing import Any
 
-from fedmeld import accounting
 from fedmeld.checkpoints.folder import HISTORY, head_of, most_spent, read_newest, reporting, rounds_in
 from fedmeld.checkpoints.history import read_history
 from fedmeld.checkpoints.snapshot import ledger_from_json, verified_metadata
+from fedmeld.privacy import accounting
 
 
 def overview(folder: Path) -> dict[str, Any]:

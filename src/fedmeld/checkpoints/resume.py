@@ -6,14 +6,17 @@ from typing import Any
 
 import numpy as np
 
+from fedmeld.checkpoints import format_1
 from fedmeld.checkpoints.folder import HISTORY, Head, head_of, most_spent, read_newest, reporting
 from fedmeld.checkpoints.history import History, read_history
 from fedmeld.checkpoints.keep import Keep
 from fedmeld.checkpoints.schema import as_key
 from fedmeld.checkpoints.snapshot import MODEL, STATE, Settings, Snapshot, ledger_from_json, verified_metadata
 from fedmeld.errors import DamagedCheckpointError, listing, warn
-from fedmeld.models.containers import Flat, Form
-from fedmeld.models.files import SAFETENSORS
+from fedmeld.files.models import SAFETENSORS
+from fedmeld.models.containers import CARRIED, Flat, Form
+from fedmeld.models.layout import Layout
+from fedmeld.models.roles import Roles
 from fedmeld.models.tensors import to_torch
 from fedmeld.steps.base import State
 from fedmeld.strategy import Strategy
@@ -34,8 +37,10 @@ def _read(folder: Path) -> Snapshot:
     model = SAFETENSORS.read(folder / MODEL)
     if odd := set(model) ^ set(names):
         raise DamagedCheckpointError(f"{folder / MODEL} and its metadata differ in {listing(sorted(odd))}")
-    flat = Flat(names, [model[name] for name in names], model, buffers=frozenset(metadata["buffers"]))
-    layout = strategy.layout(flat)
+    flat = Flat(names, [model[name] for name in names], model)
+    layout = Layout.of(
+        flat, _roles(metadata["roles"]) if "roles" in metadata else format_1.roles(metadata, strategy, flat)
+    )
     arrays = SAFETENSORS.read(folder / STATE) if STATE in metadata["checksums"] else {}
     master = np.array(arrays.pop("master")) if "master" in arrays else None
     states: dict[str, State] = {str(place): {} for place in range(len(strategy.steps))}
@@ -44,8 +49,9 @@ def _read(folder: Path) -> Snapshot:
         if place not in states:
             raise DamagedCheckpointError(f"{folder / STATE} holds {key!r:.60}, which belongs to no step")
         states[place][name] = np.array(array)
-    vectors = [*(states[str(len(states) - 1)].values() if strategy.optimizer else ()), master]
-    if any(vector is not None and vector.shape != (layout.trained.size,) for vector in vectors):
+    vectors = states[str(len(states) - 1)].values() if strategy.optimizer else ()
+    fits = all(vector.shape == (layout.merged_size,) for vector in vectors)
+    if not fits or (master is not None and master.shape != (layout.trained.size,)):
         raise DamagedCheckpointError(f"{folder / STATE} does not fit the model")
     keep = metadata["settings"]["keep"]
     settings = Settings(**metadata["settings"] | {"keep": Keep(**keep) if keep else None})
@@ -53,6 +59,11 @@ def _read(folder: Path) -> Snapshot:
         metadata["run"], metadata["round"], strategy, settings, layout, _form(metadata["container"], {}),
         layout.copy(flat.tensors), master, list(states.values()), ledger_from_json(metadata["ledger"]),
     )  # fmt: skip
+
+
+def _roles(saved: dict[str, list[Any]]) -> Roles:
+    sets = (frozenset(saved[role]) for role in ("statistics", "variances", "frozen", "local"))
+    return Roles(*sets, *(tuple(map(tuple, saved[role])) for role in ("ties", "pairs", "about")))  # type: ignore[arg-type]
 
 
 def _form(saved: Any, devices: dict[str, str | None]) -> Form:
@@ -63,6 +74,8 @@ def _form(saved: Any, devices: dict[str, str | None]) -> Form:
     if saved is None:
         return None
     kind, keys, children = saved
+    if kind == CARRIED:
+        return saved
     return [kind, keys and list(map(as_key, keys)), [_form(child, devices) for child in children]]
 
 

@@ -6,12 +6,14 @@ from typing import Annotated, Any, Self
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from fedmeld.checkpoints.keep import Keep
+from fedmeld.models.containers import CARRIED
 from fedmeld.specs.base import Fraction, NotNegative
 
 MOST_ROUNDS = 10**9
 
 _Rounds = Annotated[int, Field(ge=0, le=MOST_ROUNDS)]
 _Natural = Annotated[int, Field(ge=0)]
+_Pair = Annotated[list[str], Field(min_length=2, max_length=2)]
 _Clients = Annotated[int, Field(ge=1, lt=2**63)]
 
 
@@ -61,6 +63,16 @@ class _Settings(Schema, extra="forbid"):
         raise ValueError("keep has an unknown key")
 
 
+class _Roles(Schema, extra="forbid"):
+    statistics: list[str]
+    variances: list[str]
+    frozen: list[str]
+    local: list[str]
+    ties: list[_Pair]
+    pairs: list[_Pair]
+    about: list[_Pair]
+
+
 class Metadata(_OfRun):
     round: _Rounds
     time: str
@@ -69,7 +81,9 @@ class Metadata(_OfRun):
     settings: _Settings
     delta: Annotated[float, Field(gt=0, lt=1)] | None
     tensors: list[str]
-    buffers: list[str]
+    buffers: list[str] | None = None
+    """In format 1."""
+    roles: _Roles | None = None
     container: Any
     checksums: dict[str, int]
 
@@ -77,6 +91,12 @@ class Metadata(_OfRun):
     def _agrees_with_itself(self) -> Self:
         if self.ledger and self.delta is None:
             raise ValueError("has a ledger and no delta")
+        if (self.roles is None) == (self.buffers is None):
+            raise ValueError("must give its tensors' roles once")
+        if self.roles and not {name for pair in self.roles.ties + self.roles.pairs for name in pair} <= set(
+            self.tensors
+        ):
+            raise ValueError("has roles for tensors that it lacks")
         if _leaves(self.container) != len(self.tensors) or len(set(self.tensors)) < len(self.tensors):
             raise ValueError("has a container that does not match its tensors")
         return self
@@ -88,7 +108,9 @@ def _leaves(form: Any, depth: int = 0) -> int:
             return 1
         case ["list" | "tuple", None, list(children)] if depth < 64:
             pass
-        case ["dict" | "OrderedDict", list(keys), list(children)] if depth < 64:
+        case [str(kind), None, _] if kind == CARRIED:
+            return 0
+        case [str(kind), list(keys), list(children)] if depth < 64 and (kind in ("dict", "OrderedDict") or ":" in kind):
             if not len(set(map(as_key, keys))) == len(keys) == len(children):
                 raise ValueError("has a container whose keys do not match its tensors")
         case _:

@@ -2,26 +2,26 @@
 
 import json
 import zlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
 from fedmeld import __version__
-from fedmeld.accounting import Ledger
 from fedmeld.checkpoints.keep import Keep
 from fedmeld.checkpoints.schema import Metadata, Schema
 from fedmeld.errors import CheckpointError, DamagedCheckpointError, printable
-from fedmeld.models.atomic import sync
+from fedmeld.files.atomic import sync
+from fedmeld.files.models import SAFETENSORS
 from fedmeld.models.containers import Form, Model, rebuild
-from fedmeld.models.files import SAFETENSORS
 from fedmeld.models.layout import Layout
 from fedmeld.models.tensors import Array, Tensor
+from fedmeld.privacy.accounting import Ledger
 from fedmeld.steps.base import State
 from fedmeld.strategy import Strategy
 
-FORMAT = 1
+FORMAT = 2
 MODEL, STATE, METADATA = "model.safetensors", "state.safetensors", "metadata.json"
 _LARGEST_JSON_BYTES = 64 * 1024 * 1024
 
@@ -43,7 +43,7 @@ class Snapshot:
     settings: Settings
     layout: Layout
     form: Form
-    tensors: Sequence[Array]
+    tensors: Sequence[Tensor]
     master: Array | None
     states: Sequence[State]
     ledger: Ledger
@@ -85,8 +85,8 @@ def unsealed(path: Path, schema: type[Schema] | None = None) -> dict[str, Any]:
         whole = False
     if not whole:
         raise DamagedCheckpointError(f"{path} is damaged")
-    if (format := content.get("format")) != FORMAT:
-        raise CheckpointError(f"{path} has format {format!r:.20}, and this fedmeld reads {FORMAT}. Upgrade it.")
+    if (format := content.get("format")) not in range(1, FORMAT + 1):
+        raise CheckpointError(f"{path} has format {format!r:.20}, and this fedmeld reads up to {FORMAT}. Upgrade it.")
     if flaw := schema and schema.flaw(content):
         raise DamagedCheckpointError(f"{path} is invalid ({printable(flaw)})")
     return content
@@ -104,7 +104,7 @@ def write(snapshot: Snapshot, folder: Path) -> None:
     """Write the files into an empty folder, and sync them."""
     layout = snapshot.layout
     state = {f"{place}.{name}": array for place, arrays in enumerate(snapshot.states) for name, array in arrays.items()}
-    files = {MODEL: dict(zip(layout.names, snapshot.tensors, strict=True))}
+    files: dict[str, Mapping[str, Tensor]] = {MODEL: dict(zip(layout.names, snapshot.tensors, strict=True))}
     if snapshot.master is not None:
         state["master"] = snapshot.master
     if state:
@@ -123,9 +123,12 @@ def write(snapshot: Snapshot, folder: Path) -> None:
         "strategy": snapshot.strategy.text(defaults=True),
         "settings": asdict(snapshot.settings),
         "ledger": ledger_to_json(snapshot.ledger),
-        "delta": snapshot.strategy.privacy.delta if snapshot.strategy.privacy else None,
+        "delta": snapshot.strategy.privacy.delta,
         "tensors": list(layout.names),
-        "buffers": [layout.names[index] for index in layout.buffers.indices],
+        "roles": {
+            role: list(members) if isinstance(members, tuple) else sorted(members)
+            for role, members in layout.roles._asdict().items()
+        },
         "container": snapshot.form,
         "checksums": {name: _checksum(folder / name) for name in files},
     }
@@ -133,7 +136,7 @@ def write(snapshot: Snapshot, folder: Path) -> None:
         (folder / METADATA).write_bytes(sealed(metadata))
     except TypeError as error:
         raise CheckpointError(
-            f"A checkpointed model's keys must be strings, Python numbers or tuples ({error})."
+            f"A checkpointed model's keys, and whatever it holds beside tensors, must fit JSON ({error})."
         ) from None
     for path in (*(folder / name for name in (*files, METADATA)), folder):
         sync(path)

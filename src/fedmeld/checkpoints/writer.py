@@ -15,7 +15,7 @@ from fedmeld.checkpoints.history import History, Record, encoded
 from fedmeld.checkpoints.schema import RunFile
 from fedmeld.checkpoints.snapshot import FORMAT, Snapshot, ledger_to_json, sealed, unsealed
 from fedmeld.errors import CheckpointError, DamagedCheckpointError
-from fedmeld.models.atomic import PARTIAL, partial_beside, replacing, sync
+from fedmeld.files.atomic import PARTIAL, partial_beside, replacing, sync
 
 _REPLACED = "replaced-*"
 

@@ -23,6 +23,12 @@ def aggregate(
     buffers: Annotated[
         list[str] | None, typer.Option("--buffers", metavar="PATTERN", help="Statistics beyond BatchNorm's.")
     ] = None,
+    frozen: Annotated[
+        list[str] | None, typer.Option("--frozen", metavar="PATTERN", help="Tensors that nobody trained.")
+    ] = None,
+    trained: Annotated[
+        list[str] | None, typer.Option("--trained", metavar="PATTERN", help="Tensors that only look like statistics.")
+    ] = None,
     seed: Annotated[int, typer.Option(help="For steps that draw at random.")] = 0,
     memory: Annotated[str, typer.Option(metavar="SIZE", help="The most memory to use, mapped pages included.")] = "1GB",
     rank: Annotated[
@@ -32,29 +38,34 @@ def aggregate(
     as_json: AsJson = False,
 ) -> None:
     """Merge models, or LoRA adapters, into one."""
-    from fedmeld.aggregation import merge
     from fedmeld.kernels import threads
+    from fedmeld.merge import merge
+    from fedmeld.models.roles import Declared
+    from fedmeld.round.release import release
     from fedmeld.strategy import Strategy
 
     import_modules(imports)
     steps = Strategy.parse(strategy)
     if weights is not None and not steps.rule.uses_weights():
         complain(f"Warning: {steps.rule.name} ignores --weights.")
+    declared = Declared(*(tuple(patterns or ()) for patterns in (buffers, frozen, trained)))
     with progress_bar("Merging") as update:
         threads.progress.set(update)
-        merged = merge(files, steps, _numbers(weights), base, None, buffers or (), seed, output, memory, rank)
-        influence = merged.outcome.influence()
+        merged = merge(files, steps, _numbers(weights), base, None, declared, seed, output, memory, rank)
+        report = release(merged.setting, merged.outcome)
 
-    for name, reason in merged.left_out.items():
+    for name, reason in report.rejected.items():
         complain(f"Warning: left out {name}: {reason}.")
     if as_json:
-        summary = {"output": str(output), "strategy": str(steps), "f": merged.outcome.f}
+        summary = {"output": str(output), "strategy": str(steps), "f": report.f}
         summary |= {} if merged.error is None else {"error": merged.error}
-        print_json(summary | {"influence": influence, "left_out": merged.left_out})
+        print_json(summary | {"influence": report.influence, "left_out": report.rejected})
         return
-    shown = [(name, f"{influence[name]:.1%}" if name in influence else "left out") for name in map(str, files)]
+    shown = [
+        (name, f"{report.influence[name]:.1%}" if name in report.influence else "left out") for name in map(str, files)
+    ]
     print_table(["file", "influence"], shown)
-    say(f"Wrote {output}: {steps} of {len(influence)} models, withstanding f={merged.outcome.f}.")
+    say(f"Wrote {output}: {steps} of {len(report.influence)} models, withstanding f={report.f}.")
     if merged.error is not None:
         cut = f"Cutting to rank {rank} leaves a relative error of {merged.error:.3g} in the products B·A."
         say(cut if rank else "The products B·A are merged exactly.")

@@ -41,9 +41,9 @@ def _run(
     imports: Sequence[str] = (),
     as_json: bool = False,
 ) -> None:
-    from fedmeld.comparing import compare_grid
+    from fedmeld.comparison.comparison import compare_grid
+    from fedmeld.comparison.page import RESULTS
     from fedmeld.report.files import PAGE
-    from fedmeld.report.of_comparison import RESULTS
 
     try:
         comparison = compare_grid(grid, output, jobs, ray, True, imports)

@@ -20,7 +20,7 @@ def privacy(
     as_json: AsJson = False,
 ) -> None:
     """Find the noise for a privacy budget, or the budget that a noise spends."""
-    from fedmeld import accounting
+    from fedmeld.privacy import accounting
     from fedmeld.steps.privacy import PrivateMean
     from fedmeld.steps.sampling import Poisson
 
@@ -28,7 +28,7 @@ def privacy(
         raise InvalidValueError("Give either --epsilon or --noise-multiplier.")
     planned = None if epsilon is None else rounds
     step = PrivateMean(clip=1, noise_multiplier=noise_multiplier, epsilon=epsilon, delta=delta, rounds=planned)
-    noise = step.multiplier(Poisson(rate=rate).rate)
+    noise = step.privacy(Poisson(rate=rate).rate).multiplier
     spent = accounting.epsilon({(noise, rate): rounds}, delta)
     if as_json:
         finite = spent if math.isfinite(spent) else None

@@ -38,9 +38,9 @@ def report(
     output: Annotated[Path | None, typer.Option("--output", "-o", help="The folder to write to.")] = None,
 ) -> None:
     """Write a run or a comparison as one page that works offline, with tables and figures beside it."""
-    from fedmeld.comparing import Comparison
-    from fedmeld.report.of_comparison import RESULTS
-    from fedmeld.report.of_run import write_run
+    from fedmeld.comparison.comparison import Comparison
+    from fedmeld.comparison.page import RESULTS
+    from fedmeld.report.run_page import write_run
 
     if (folder / RESULTS).exists():
         path = Comparison.load(folder).save(output or folder)

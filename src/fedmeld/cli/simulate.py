@@ -27,15 +27,14 @@ def simulate(
     **flags: Any,
 ) -> None:
     """Run federated training on this machine."""
-    from fedmeld import accounting
     from fedmeld.simulation.command import command_for
     from fedmeld.simulation.running import Interrupted, run_setup
     from fedmeld.strategy import Strategy
 
     import_modules(imports)
     setup = gathered(Setup, inputs, flags, imports or ())
-    if Strategy(setup.strategy).privacy and not as_json:
-        accounting.load_library()  # its absence must not wait for the last line
+    if not as_json:
+        Strategy(setup.strategy).privacy.check_accountant()  # its absence must not wait for the last line
     try:
         run = run_setup(setup, checkpoints, resume, True, imports or ())
     except Interrupted as interruption:
@@ -61,7 +60,7 @@ def _print(run: "Run") -> None:
         [record["round"], *(f"{record[key]:.4g}" if key in record else "" for key in run.final)] for record in shown
     ]
     print_table(["round", *run.final], rows)
-    privacy = run.server.strategy.privacy
-    spent = f", with ε = {run.server.epsilon():.3g} at δ = {privacy.delta:g}" if privacy else ""
+    spent = run.server.strategy.privacy.describe(run.server.epsilon())
     whose = "personal " * ("personal" in run.final)
-    say(f"{run.server.strategy}: {whose}{run.metric} {run.score:.4g} after {run.server.round} rounds{spent}.")
+    result = f"{run.server.strategy}: {whose}{run.metric} {run.score:.4g} after {run.server.round} rounds"
+    say(f"{result}, with {spent}." if spent else f"{result}.")

@@ -8,10 +8,10 @@ from fedmeld.specs.base import Spec
 
 def catalogue() -> dict[str, list[type[Spec]]]:
     """Everything that has a text form, by its kind."""
+    from fedmeld.data.bundled import Dataset
     from fedmeld.simulation.attacks import Attack
-    from fedmeld.simulation.data.bundled import Dataset
-    from fedmeld.simulation.data.partitions import Partition
     from fedmeld.simulation.models.choice import Architecture
+    from fedmeld.simulation.partitions import Partition
     from fedmeld.strategy import SLOTS
 
     others: list[type[Spec]] = [Attack, Partition, Dataset, Architecture]

@@ -9,8 +9,8 @@ from collections.abc import Callable
 import numpy as np
 
 from fedmeld import kernels
-from fedmeld.cohort import passes
-from fedmeld.cohort.matrix import Matrix, NonFiniteError, Point, spans
+from fedmeld.cohort.passes import NonFiniteError, Passes, Point, Rows, spans
+from fedmeld.cohort.points import sample
 from fedmeld.errors import RoundError
 from fedmeld.kernels import threads
 from fedmeld.models.tensors import FLOAT32, FLOAT64, Array, DType
@@ -110,19 +110,19 @@ def distances_from(gram: Array, mix: Array) -> Array:
     return distances
 
 
-def working_dtype(matrix: Matrix) -> DType:
+def working_dtype(matrix: Rows) -> DType:
     return matrix.precision if matrix.rows * matrix.size > _SMALL else FLOAT64
 
 
-def measure(matrix: Matrix, dtype: DType) -> Geometry:
+def measure[R: Rows](passes: Passes[R], matrix: R, dtype: DType) -> Geometry:
     """The geometry of the rows, in one pass unless the guessed centre was an outlier."""
     _check_rows(matrix.rows)
     centre = 0
     if matrix.rows * matrix.size > _SMALL:
-        centre, dtype = _guess(matrix, dtype)
+        centre, dtype = _guess(passes, matrix, dtype)
     # Each repeat brings the centre at least ten million times nearer.
     for _ in range(32):
-        geometry = Geometry(gram_about(matrix, matrix.row(centre), dtype))
+        geometry = Geometry(gram_about(passes, matrix, matrix.row(centre), dtype))
         medoid, spread = geometry.medoid()
         if medoid == centre or _majority(geometry.squares) <= _OFF_CENTRE[dtype] * spread:
             break
@@ -130,7 +130,7 @@ def measure(matrix: Matrix, dtype: DType) -> Geometry:
     return geometry
 
 
-def gram_about(matrix: Matrix, centre: Point | None, dtype: DType) -> Array:
+def gram_about[R: Rows](passes: Passes[R], matrix: R, centre: Point | None, dtype: DType) -> Array:
     """The Gram matrix about that centre, redone in float64 if it overflows or underflows float32."""
     _check_rows(matrix.rows)
     gram = passes.gram(matrix, centre, dtype)
@@ -141,9 +141,9 @@ def gram_about(matrix: Matrix, centre: Point | None, dtype: DType) -> Array:
     return gram
 
 
-def _guess(matrix: Matrix, dtype: DType) -> tuple[int, DType]:
+def _guess[R: Rows](passes: Passes[R], matrix: R, dtype: DType) -> tuple[int, DType]:
     """The row nearest the median of a sample of coordinates, and float64 if the sample needs it."""
-    values = passes.sample(matrix, 256)
+    values = sample(passes.tiles, matrix, 256)
     values -= np.partition(values, len(values) // 2, axis=0)[len(values) // 2]
     squares = np.einsum("ij,ij->i", values, values)
     usable = not squares.any() or _fits_float32(squares, values.shape[1])

@@ -1,82 +1,133 @@
-"""The passes that reduce a matrix to something small: norms, the Gram matrix, a sample."""
+"""The interface between a cohort and whatever reads the n × d numbers. `compiled/` implements it with numba."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
-from fedmeld import kernels
-from fedmeld.cohort.matrix import Matrix, Point, Span, as_origin, shifted, spans
-from fedmeld.kernels import threads
-from fedmeld.kernels.table import GRAM_MARGIN
-from fedmeld.models.tensors import FLOAT64, Array, DType
+from fedmeld.models.tensors import Array, DType, Tensor
 
-_MOST_ROWS_FOR_PARTIAL_SUMS = 512
-_BAND = 64
-_SAMPLE_RUN = 32
-_MOST_SAMPLE_VALUES = 256 * 1024
+type Span = tuple[int, int]
+
+_ONE = np.ones(1)
 
 
-def squared_norms(matrix: Matrix, centre: Point | None) -> Array:
-    """`‖row - centre‖²` in float64, and not finite for a row that is not."""
-
-    def measure(span: Span) -> Array:
-        squares, origin = np.zeros(matrix.rows), as_origin(centre, *span)
-        for low, high, table in matrix.windows(*span):
-            kernels.add_squares(table.cells, table.starts, low, high, shifted(origin, low - span[0]), squares)
-        return squares
-
-    total = np.zeros(matrix.rows)
-    threads.run(measure, spans(0, matrix.size, matrix.span), total.__iadd__)
-    return total
+class NonFiniteError(Exception):
+    """A pass met NaN or infinity. Only then is it worth looking for the culprit."""
 
 
-def dot_products(matrix: Matrix, centre: Point | None, vector: Array) -> Array:
-    """`(row - centre) · vector` in float64."""
-
-    def measure(span: Span) -> Array:
-        products = np.zeros(matrix.rows)
-        for low, high, tile, _ in matrix.tiles(*span, centre, FLOAT64):
-            products += tile[:, : high - low] @ vector[low:high]
-        return products
-
-    total = np.zeros(matrix.rows)
-    threads.run(measure, spans(0, matrix.size, matrix.span), total.__iadd__)
-    return total
+def spans(start: int, stop: int, length: int) -> list[Span]:
+    if 0 < stop - start <= length:
+        return [(start, stop)]
+    return [(low, min(low + length, stop)) for low in range(start, stop, length)]
 
 
-def gram(matrix: Matrix, centre: Point | None, dtype: DType) -> Array:
-    """`(row i - centre) · (row j - centre)`. Short runs are summed in `dtype`, and those in float64."""
-    rows = matrix.rows
-    shape = (rows + GRAM_MARGIN,) * 2
-    total = np.zeros(shape)
+class Point(ABC):
+    """A model's worth of values, computed a span at a time when they are needed."""
 
-    def partial_sum(span: Span) -> Array:
-        products = np.zeros(shape)
-        for low, high, tile, upcoming in matrix.tiles(*span, centre, dtype):
-            kernels.add_lower_gram(tile, high - low, 0, rows, upcoming, products)
-        return products
+    size: int
+    span: int
+    """Coordinates in one job. Passes cut at multiples of it, so that all see the same tiles."""
 
-    def add_by_bands(tile: Array, count: int, upcoming: Array) -> None:
-        bands = spans(0, rows, _BAND)[::-1]  # the longest first
-        threads.run(lambda band: kernels.add_lower_gram(tile, count, *band, upcoming[:1], total), bands)
+    @abstractmethod
+    def write(self, start: int, stop: int, out: Array) -> None:
+        """Fill a contiguous float32 or float64 array with coordinates `start` to `stop`."""
 
-    if rows <= _MOST_ROWS_FOR_PARTIAL_SUMS:
-        threads.run(partial_sum, spans(0, matrix.size, matrix.span), total.__iadd__)
-    else:  # one n × n matrix is all that memory should hold, so threads share it
-        for span in spans(0, matrix.size, 16 * matrix.span):
-            for low, high, tile, upcoming in matrix.tiles(*span, centre, dtype):
-                add_by_bands(tile, high - low, upcoming)
-    kernels.mirror_lower(total, rows)
-    return total[:rows, :rows]
+    @abstractmethod
+    def shares(self) -> Array:
+        """How much of each client's update the point holds."""
+
+    def read(self, start: int, stop: int) -> Array:
+        values = np.empty(stop - start)
+        self.write(start, stop, values)
+        return values
 
 
-def sample(matrix: Matrix, columns: int) -> Array:
-    """A fixed sample of about that many coordinates, in runs spread evenly over the model."""
-    runs = max(min(columns, _MOST_SAMPLE_VALUES // matrix.rows) // _SAMPLE_RUN, 2)
-    if matrix.size <= runs * _SAMPLE_RUN:
-        ranges = [(0, matrix.size)] if matrix.size else []
-    else:  # none reaches the last coordinate, which would mark the rows as wholly seen
-        starts = [(matrix.size - _SAMPLE_RUN) * (2 * run + 1) // (2 * runs) for run in range(runs)]
-        ranges = [(start, start + _SAMPLE_RUN) for start in starts]
-    pieces = [
-        tile[:, : high - low].copy() for span in ranges for low, high, tile, _ in matrix.tiles(*span, None, FLOAT64)
-    ]
-    return np.hstack(pieces) if pieces else np.zeros((matrix.rows, 1))
+class Rows(ABC):
+    """An n × d matrix whose rows are models: the clients' own, or mixtures of them. It is never held whole."""
+
+    rows: int
+    size: int
+    precision: DType
+    """That of the clients' tensors: float32 or float64."""
+    span: int
+    """Coordinates in one job. It does not depend on the number of threads."""
+
+    @abstractmethod
+    def take(self, rows: Array) -> "Rows":
+        """The matrix of these rows."""
+
+    @abstractmethod
+    def sum(self, coefficients: Array, origin: Point | None = None) -> Point:
+        """`origin + Σ coefficient · (row - origin)`. Rows of zero weight must not be read: they may be huge."""
+
+    @abstractmethod
+    def pull_back(self, coefficients: Array) -> Array:
+        """What coefficients on these rows come to on the clients' own updates."""
+
+    def row(self, index: int) -> Point:
+        return self.take(np.array([index])).sum(_ONE)
+
+    def unread(self) -> Array:
+        """The rows that no pass has yet found finite."""
+        return np.arange(self.rows)
+
+
+class Passes[R: Rows](ABC):
+    """A back end. A `centre` or `origin` of None is zero. Unless it says otherwise, a pass raises `NonFiniteError`."""
+
+    @abstractmethod
+    def rows(self, models: Sequence[Sequence[Tensor]], starts: Array, precision: DType) -> R:
+        """The matrix of these models, whose tensors begin at the coordinates in `starts`. Nothing is copied."""
+
+    # Measuring
+
+    @abstractmethod
+    def squared_norms(self, rows: R, centre: Point | None, /) -> Array:
+        """`‖row - centre‖²` in float64. It never raises, and is not finite for a row that is not."""
+
+    @abstractmethod
+    def gram(self, rows: R, centre: Point | None, dtype: DType, /) -> Array:
+        """`(row i - centre) · (row j - centre)`. Short runs may be summed in `dtype`, and those in float64."""
+
+    @abstractmethod
+    def tiles(self, rows: R, centre: Point | None, start: int, stop: int, /) -> Iterator[tuple[slice, Array]]:
+        """`rows - centre` in float64, a few coordinates at a time. The next tile may overwrite the last."""
+
+    # Points
+
+    @abstractmethod
+    def ranked(self, rows: R, low: int, high: int, keep: int, /) -> Point:
+        """In each coordinate, of the values ranked `low` to `high`, the mean of the `keep` nearest the median."""
+
+    @abstractmethod
+    def window(self, rows: R, masses: Array, low: float, high: float, weights: Array, /) -> Point:
+        """In each coordinate, with the masses end to end by value, the weighted mean of those in `low` to `high`."""
+
+    # Other rows, which are computed only when a pass reads them
+
+    @abstractmethod
+    def blend(self, rows: R, sizes: Array, coefficients: Array, origin: Point | None, /) -> R:
+        """Row g is `origin + Σ coefficient · (row - origin)` over the next `sizes[g]` rows."""
+
+    @abstractmethod
+    def mixture(self, rows: R, weights: Array, copies: Array, centre: Point, dtype: DType, /) -> R:
+        """Row i is the weighted mean `weights[copies[i]] @ rows`, which may be taken in `dtype` about the centre."""
+
+    @abstractmethod
+    def mapped(self, rows: R, function: Callable[[Array], Array], origin: Point | None, /) -> R:
+        """`origin + function(tile)`, for each tile of `rows - origin`."""
+
+    @abstractmethod
+    def columns(self, rows: R, ranges: Sequence[Span], /) -> R:
+        """Only these ranges of coordinates, end to end."""
+
+
+def overlaps(ranges: Sequence[Span], start: int, stop: int) -> Iterator[tuple[int, int, int]]:
+    """With the ranges laid end to end, each piece of `start` to `stop`, and how far it is from where it came."""
+    reached = 0
+    for first, last in ranges:
+        low, high = max(start, reached), min(stop, reached + last - first)
+        if low < high:
+            yield low, high, first - reached
+        reached += last - first

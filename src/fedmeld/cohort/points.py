@@ -1,19 +1,17 @@
-"""Points that are not sums of rows: order statistics, and offsets from another point."""
+"""Points that any back end can use: offsets from another point, and pieces of points."""
 
-from abc import abstractmethod
-from collections.abc import Callable
+from bisect import bisect, bisect_left
+from collections.abc import Callable, Iterator, Sequence
+from operator import itemgetter
 
 import numpy as np
 
-from fedmeld import kernels
-from fedmeld.cohort.matrix import Matrix, NonFiniteError, Point, Span, spans
-from fedmeld.cohort.passes import sample
+from fedmeld.cohort.passes import NonFiniteError, Point, Rows, Span, overlaps, spans
 from fedmeld.kernels import threads
-from fedmeld.kernels.networks import GROUP, group_merges
-from fedmeld.kernels.table import LANES, new_tile
-from fedmeld.models.tensors import FLOAT64, Array, DType
+from fedmeld.models.tensors import Array, DType
 
-_NO_SHARES = np.empty((0, 0))
+_SAMPLE_RUN = 32
+_MOST_SAMPLE_VALUES = 256 * 1024
 
 
 def _store(values: Array, out: Array) -> None:
@@ -33,71 +31,18 @@ def difference(point: Point, origin: Point | None, dtype: DType) -> Array:
     return vector
 
 
-class _Sorted(Point):
-    """A point whose kernel sorts the columns of each tile."""
-
-    def __init__(self, matrix: Matrix, merges: Array) -> None:
-        self.matrix, self.merges, self.size, self.span = matrix, merges, matrix.size, matrix.span
-        self.padded_rows = -(-matrix.rows // GROUP) * GROUP
-
-    @abstractmethod
-    def _reduce(self, tile: Array, upcoming: Array, ranks: Array, out: Array) -> None: ...
-
-    def _scratch(self) -> Array:
-        ranks: Array = new_tile(1, self.padded_rows * LANES, FLOAT64)[0]
-        return ranks
-
-    def write(self, start: int, stop: int, out: Array) -> None:
-        ranks = self._scratch()
-        for low, high, tile, upcoming in self.matrix.tiles(start, stop, None, self.matrix.precision, self.padded_rows):
-            self._reduce(tile, upcoming, ranks.view(tile.dtype), out[low - start : high - start])
-            if tile.dtype != self.matrix.precision and not np.isfinite(out[low - start : high - start]).all():
-                raise NonFiniteError
-
-
-class Ranked(_Sorted):
-    """In each coordinate, of the values ranked `low` to `high`, the mean of the `keep` nearest the median."""
-
-    def __init__(self, matrix: Matrix, low: int, high: int, keep: int) -> None:
-        super().__init__(matrix, group_merges(matrix.rows, low, high, keep < high - low))
-        self.low, self.high, self.keep = low, high, keep
-
-    def _reduce(self, tile: Array, upcoming: Array, ranks: Array, out: Array) -> None:
-        kernels.mean_near_median(tile, upcoming, self.merges, ranks, self.low, self.high, self.keep, out)
-
-    def shares(self) -> Array:
-        """Each row's share of the kept values, in a sample of coordinates. Equal values share alike."""
-        values = sample(self.matrix, 1024)
-        ranked = np.sort(values, axis=0)[self.low : self.high]
-        middle = ranked[(len(ranked) - 1) // 2] + ranked[len(ranked) // 2]
-        first = (ranked[self.keep :] + ranked[: len(ranked) - self.keep] < middle).sum(axis=0)
-        kept = np.take_along_axis(ranked, first + np.arange(self.keep)[:, None], axis=0)
-        shares = ((values > kept[0]) & (values < kept[-1])).astype(FLOAT64)
-        for edge in (kept[0], kept[-1]):
-            tied = values == edge
-            np.copyto(shares, (kept == edge).sum(axis=0) / tied.sum(axis=0), where=tied)
-        return self.matrix.pull_back(shares.sum(axis=1))
-
-
-class Window(_Sorted):
-    """In each coordinate, with the rows' masses end to end by value, the weighted mean of those in `low` to `high`."""
-
-    def __init__(self, matrix: Matrix, masses: Array, low: float, high: float, weights: Array) -> None:
-        super().__init__(matrix, group_merges(matrix.rows, 0, matrix.rows, True))
-        self.window = masses, float(low), float(high), weights
-
-    def _reduce(self, tile: Array, upcoming: Array, ranks: Array, out: Array, kept: Array = _NO_SHARES) -> None:
-        kernels.mean_in_window(tile, upcoming, self.merges, ranks, *self.window, kept, out)
-        if not np.isfinite(out).all():
-            raise NonFiniteError
-
-    def shares(self) -> Array:
-        values = sample(self.matrix, 1024)
-        rows, columns = values.shape
-        tile, kept = new_tile(self.padded_rows, columns, FLOAT64), new_tile(rows, columns, FLOAT64)
-        tile[:rows, :columns] = values
-        self._reduce(tile, np.zeros(rows, np.int64), self._scratch(), np.empty(columns), kept)
-        return self.matrix.pull_back(kept[:, :columns] @ (1 / kept[:, :columns].sum(axis=0)))
+def sample[R: Rows](
+    tiles: Callable[[R, None, int, int], Iterator[tuple[slice, Array]]], matrix: R, columns: int
+) -> Array:
+    """A fixed sample of about that many coordinates, in runs spread evenly over the model."""
+    runs = max(min(columns, _MOST_SAMPLE_VALUES // matrix.rows) // _SAMPLE_RUN, 2)
+    if matrix.size <= runs * _SAMPLE_RUN:
+        ranges = [(0, matrix.size)] if matrix.size else []
+    else:  # none reaches the last coordinate, which would mark the rows as wholly seen
+        starts = [(matrix.size - _SAMPLE_RUN) * (2 * run + 1) // (2 * runs) for run in range(runs)]
+        ranges = [(start, start + _SAMPLE_RUN) for start in starts]
+    pieces = [tile.copy() for span in ranges for _, tile in tiles(matrix, None, *span)]
+    return np.hstack(pieces) if pieces else np.zeros((matrix.rows, 1))
 
 
 class Offset(Point):
@@ -107,7 +52,7 @@ class Offset(Point):
         self,
         origin: Point | None,
         delta: Callable[[int, int], Array],
-        like: Matrix | Point,
+        like: Rows | Point,
         shares: Callable[[], Array],
     ) -> None:
         self.origin, self.delta, self._shares = origin, delta, shares
@@ -119,3 +64,43 @@ class Offset(Point):
 
     def shares(self) -> Array:
         return self._shares()
+
+
+class Excerpt(Point):
+    """Some ranges of a point, end to end."""
+
+    def __init__(self, whole: Point, ranges: Sequence[Span]) -> None:
+        self.whole, self.ranges = whole, ranges
+        self.size, self.span = sum(stop - start for start, stop in ranges), whole.span
+
+    def write(self, start: int, stop: int, out: Array) -> None:
+        for low, high, shift in overlaps(self.ranges, start, stop):
+            self.whole.write(low + shift, high + shift, out[low - start : high - start])
+
+    def shares(self) -> Array:
+        return self.whole.shares()
+
+
+class Joined(Point):
+    """The reverse of `Excerpt`: points that each fill their own ranges."""
+
+    def __init__(self, points: Sequence[Point], ranges: Sequence[Sequence[Span]], like: Rows) -> None:
+        self.points, self.size, self.span = points, like.size, like.span
+        self.pieces = sorted(
+            (low + shift, high + shift, shift, place)
+            for place, own in enumerate(ranges)
+            for low, high, shift in overlaps(own, 0, points[place].size)
+        )
+
+    def write(self, start: int, stop: int, out: Array) -> None:
+        first = bisect(self.pieces, start, key=itemgetter(1))
+        for begin, end, shift, place in self.pieces[first : bisect_left(self.pieces, stop, key=itemgetter(0))]:
+            low, high = max(begin, start), min(end, stop)
+            self.points[place].write(low - shift, high - shift, out[low - start : high - start])
+
+    def shares(self) -> Array:
+        """Each point counts by its size."""
+        each = np.abs([point.shares() for point in self.points])
+        totals = each.sum(axis=1)
+        shares: Array = [point.size for point in self.points] / np.where(totals, totals, 1) @ each
+        return shares

@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 
 from fedmeld import __version__
 from fedmeld.comparison.grid import MOST_CELLS, Grid
+from fedmeld.data.source import Source
 from fedmeld.errors import InvalidValueError
 from fedmeld.simulation.attacks import Attack
-from fedmeld.simulation.data.federation import DEFAULT_CLIENTS
-from fedmeld.simulation.data.partitions import Partition
-from fedmeld.simulation.data.source import Source
+from fedmeld.simulation.federation import DEFAULT_CLIENTS
 from fedmeld.simulation.identity import identities, identity
+from fedmeld.simulation.partitions import Partition
 from fedmeld.simulation.setup import Experiment, Setup
 from fedmeld.simulation.simulation import needs_server_rows
 from fedmeld.specs.text import one

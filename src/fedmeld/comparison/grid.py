@@ -4,8 +4,8 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field
 
-from fedmeld.simulation.setup import Experiment, setting
-from fedmeld.specs.base import Count, Positive
+from fedmeld.simulation.setup import Experiment
+from fedmeld.specs.base import Count, Positive, setting
 
 
 def _several(value: Any) -> Any:

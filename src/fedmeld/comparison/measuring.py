@@ -9,16 +9,16 @@ from typing import Any
 import numpy as np
 
 from fedmeld.checkpoints.timeline import timeline
+from fedmeld.client.loop import Clients
 from fedmeld.comparison.cells import ALONE, POOLED
+from fedmeld.data.source import Source
 from fedmeld.errors import FedmeldError, FedmeldWarning
 from fedmeld.kernels.threads import single_blas_thread
 from fedmeld.models.tensors import Array
-from fedmeld.simulation.data.source import Source
-from fedmeld.simulation.judge import Scores
+from fedmeld.simulation.evaluation import Scores
 from fedmeld.simulation.running import Runner
 from fedmeld.simulation.setup import Setup
 from fedmeld.simulation.simulation import Simulation
-from fedmeld.training.loop import Clients
 
 Result = dict[str, Any]
 """JSON. Its "status" is ok, diverged, stopped or failed."""
@@ -63,24 +63,24 @@ def _federated(simulation: Simulation) -> Result:
 
 def _both(simulation: Simulation, w: Array) -> dict[str, Scores]:
     held = {"test": simulation.data.test, "validation": simulation.data.validation}
-    return {key: simulation.judge.scores(w, shards, []) for key, shards in held.items()}
+    return {key: simulation.evaluator.scores(w, shards, []) for key, shards in held.items()}
 
 
 def _pooled(simulation: Simulation) -> Result:
     """One model that sees as many rows as all the clients together, at its best on the validation rows."""
     setup, data = simulation.setup, simulation.data
-    w, rows = simulation.trainee.vector(simulation.trainee.initial), np.sort(data.train.rows)
+    w, rows = simulation.model.vector(simulation.model.initial), np.sort(data.train.rows)
     steps, best = setup.local_steps and setup.local_steps * min(len(data.names), _MOST_ALONE), (-math.inf, w)
     for round in range(1, setup.rounds + 1):
-        w = simulation.fleet.train_on(rows, w, (setup.seed, round), local_steps=steps)
+        w = simulation.clients.train_on(rows, w, (setup.seed, round), local_steps=steps)
         if round % (setup.eval_every or 1) == 0 or round == setup.rounds:
-            best = max(best, (simulation.judge.merit(w, data.validation.rows), w), key=lambda pair: pair[0])
+            best = max(best, (simulation.evaluator.merit(w, data.validation.rows), w), key=lambda pair: pair[0])
     return _both(simulation, best[1])
 
 
 def _alone(simulation: Simulation) -> Result:
     """Each site trains as much as it would have, on its own. The mean of their scores, and each on its own rows."""
-    setup, test, judge = simulation.setup, simulation.data.test, simulation.judge
+    setup, test, evaluator = simulation.setup, simulation.data.test, simulation.evaluator
 
     def train(members: list[int], block: Clients) -> list[tuple[int, Array]]:
         w = block.start
@@ -88,14 +88,14 @@ def _alone(simulation: Simulation) -> Result:
             w = block.train(w).w
         return list(zip(members, w, strict=True))
 
-    start, clients = simulation.trainee.vector(simulation.trainee.initial), simulation.judged[:_MOST_ALONE]
-    models = [pair for pairs in simulation.fleet.in_blocks(train, clients, start, 0, (setup.seed,)) for pair in pairs]
+    start, clients = simulation.model.vector(simulation.model.initial), simulation.evaluated_clients[:_MOST_ALONE]
+    models = [pair for pairs in simulation.clients.in_blocks(train, clients, start, 0, (setup.seed,)) for pair in pairs]
     each = [_both(simulation, w) for _, w in models]
     result: Result = {
-        key: {judge.name: float(np.mean(values))}
+        key: {evaluator.name: float(np.mean(values))}
         for key in each[0]
-        if (values := [scores[key][judge.name] for scores in each if judge.name in scores[key]])
+        if (values := [scores[key][evaluator.name] for scores in each if evaluator.name in scores[key]])
     }
-    if result and (own := [(judge.look(w, rows), rows) for client, w in models if len(rows := test.of(client))]):
-        result["own_rows"] = judge.personal_scores(*zip(*own, strict=True)).get("personal")
+    if result and (own := [(evaluator.look(w, rows), rows) for client, w in models if len(rows := test.of(client))]):
+        result["own_rows"] = evaluator.personal_scores(*zip(*own, strict=True)).get("personal")
     return result

@@ -15,12 +15,12 @@ from fedmeld.comparison.cells import CLEAN, Cell, cells_of
 from fedmeld.comparison.grid import Grid
 from fedmeld.comparison.measuring import Result
 from fedmeld.comparison.workers import in_process, in_processes, on_ray
+from fedmeld.data.reading import read_source
+from fedmeld.data.source import Source
 from fedmeld.errors import CheckpointError, DataError
+from fedmeld.files.atomic import replacing
 from fedmeld.kernels.threads import thread_count
-from fedmeld.models.atomic import replacing
 from fedmeld.simulation.command import command_for
-from fedmeld.simulation.data.reading import read_source
-from fedmeld.simulation.data.source import Source
 from fedmeld.simulation.metrics import sign_of
 from fedmeld.simulation.models.choice import resolved
 from fedmeld.simulation.simulation import Simulation
@@ -87,14 +87,14 @@ def _facts(cells: Sequence[Cell], source: Source) -> dict[str, Any]:
     firsts = {cell.partition: cell.setup for cell in reversed(cells) if cell.attack == CLEAN}
     simulations = {name: Simulation(setup.model_copy(update={"data": source})) for name, setup in firsts.items()}
     simulation = simulations[cells[0].partition]
-    data, judge = simulation.data, simulation.judge
+    data, evaluator = simulation.data, simulation.evaluator
     if not len(data.validation.rows):
         raise DataError("There are too few rows to hold some out for choosing a strategy.")
     with np.errstate(all="ignore"):
-        constant = {"test": judge.constant(data.test.rows), "validation": judge.constant(data.validation.rows)}
+        constant = {"test": evaluator.constant(data.test.rows), "validation": evaluator.constant(data.validation.rows)}
     return {
-        "metric": judge.name,
-        "sign": sign_of(judge.name),
+        "metric": evaluator.name,
+        "sign": sign_of(evaluator.name),
         "classes": list(data.classes),
         "clients": len(data.names),
         "rows": {"train": len(data.train.rows), "validation": len(data.validation.rows), "test": len(data.test.rows)},

@@ -11,8 +11,8 @@ import cloudpickle
 
 from fedmeld.comparison.cells import Cell
 from fedmeld.comparison.measuring import Result, failed, measure
+from fedmeld.data.source import Source
 from fedmeld.errors import FedmeldError, InvalidValueError
-from fedmeld.simulation.data.source import Source
 from fedmeld.simulation.identity import is_installed
 
 Finished = Generator[tuple[Cell, Result]]

@@ -7,16 +7,16 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from fedmeld import accounting
 from fedmeld.checkpoints.keep import Keep
-from fedmeld.errors import InvalidValueError, StrategyError
+from fedmeld.errors import InvalidValueError, StrategyError, describe
 from fedmeld.flower.blobs import Blobs
 from fedmeld.flower.log import logger
+from fedmeld.flower.nodes import takes_all
 from fedmeld.flower.replies import Reply, loss_in, mean_metrics
-from fedmeld.flower.run import Run, takes_all
+from fedmeld.flower.run import Run
 from fedmeld.models.containers import Model
-from fedmeld.rounds.round import describe
-from fedmeld.server.messages import numeric
+from fedmeld.models.naming import Patterns, listed
+from fedmeld.round.metrics import numeric
 from fedmeld.server.server import Server
 from fedmeld.steps.clients import FedProx
 from fedmeld.strategy import Strategy, StrategyLike
@@ -29,7 +29,7 @@ class Adapter(ABC):
         strategy: A `Strategy`, one step, or their text.
         checkpoints: A folder in which to save every round. An earlier run there moves to a subfolder.
         resume: Continue the run in `checkpoints`, if there is one. Flower's `num_rounds` stays the total.
-        keep, population, seed, validate, trusted_update, min_updates, buffers: As for `Server`.
+        keep, population, seed, validate, trusted_update, min_updates, buffers, frozen, trained: As for `Server`.
         usual, more: Those of Flower's own FedAvg.
     """
 
@@ -49,14 +49,17 @@ class Adapter(ABC):
         validate: Callable[[Model], float] | None = None,
         trusted_update: Callable[[Model], Model] | None = None,
         min_updates: int = 1,
-        buffers: Iterable[str | int] = (),
+        buffers: Patterns = (),
+        frozen: Patterns = (),
+        trained: Patterns = (),
         **more: Any,
     ) -> None:
         super().__init__(*usual, **more)
         if resume and checkpoints is None:
             raise InvalidValueError("resume=True needs checkpoints=, the folder of the run.")
         options: dict[str, Any] = {"keep": keep, "population": population, "seed": seed, "min_updates": min_updates}
-        options |= {"buffers": buffers, "validate": validate, "trusted_update": trusted_update}
+        options |= {"buffers": listed(buffers), "frozen": listed(frozen), "trained": listed(trained)}
+        options |= {"validate": validate, "trusted_update": trusted_update}
         self._run = Run(Strategy.of(strategy), None if checkpoints is None else Path(checkpoints), resume, options)
         self._announced: tuple[Server | None, int, Blobs] = None, 0, []
         self._inside = False
@@ -65,12 +68,11 @@ class Adapter(ABC):
     def _check_arguments(self, strategy: Strategy) -> None:
         if strategy.sampler and not takes_all(strategy.sampler) and 0 < self._fraction() < 1:
             raise StrategyError(f"{strategy.sampler} sets the size of a round, so leave Flower's fraction at 1.")
-        if privacy := strategy.privacy:
-            if not self.accept_failures:
-                raise StrategyError("Under privacy a short round must still be released; drop accept_failures=False.")
-            accounting.load_library()  # a missing library must not wait for round 1
-            if not privacy.release_metrics:
-                logger.info("Clients' metrics have no noise, so none is gathered without release_metrics=True.")
+        if strategy.privacy.fixed_size and not self.accept_failures:
+            raise StrategyError("Under privacy a short round must still be released; drop accept_failures=False.")
+        strategy.privacy.check_accountant()  # a missing library must not wait for round 1
+        if not strategy.privacy.releases_metrics:
+            logger.info("Clients' metrics have no noise, so none is gathered without release_metrics=True.")
 
     def _wrap(self, *names: str) -> None:
         """Have Flower call `_around_<name>`, which calls the method as a subclass left it.
@@ -156,7 +158,7 @@ class Adapter(ABC):
     def _announce(self) -> None:
         run, (server, round, model) = self._run, self._announced
         changed = run.server is not server or run.round != round or run.model is not model
-        if changed and run.model and not (run.round and run.untrained):
+        if changed and run.model and not (run.round and run.failures.untrained):
             self._announced = run.server, run.round, run.model
             self._on_model(new_run=run.server is not server)
 
@@ -168,14 +170,14 @@ class Adapter(ABC):
 
     def _no_result(self) -> bool:
         """An untrained model is not evaluated, unless the user asked for no training."""
-        return self._run.untrained and self._fraction() > 0
+        return self._run.failures.untrained and self._fraction() > 0
 
     def _usable(self, replies: Sequence[Reply]) -> list[Reply]:
         """The evaluations that count."""
         if not self._run.releases_metrics:
             return []
         if faults := {reply.node or "a client": reply.fault for reply in replies if reply.fault}:
-            named = "" if self._run.strategy.privacy else describe(faults)
+            named = self._run.strategy.privacy.withhold(describe(faults), "")
             logger.warning("Some evaluations were left out.%s", named)
         if not self.accept_failures and any(reply.failed for reply in replies):
             return []

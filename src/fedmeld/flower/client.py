@@ -10,15 +10,16 @@ from urllib.parse import quote
 import numpy as np
 from flwr.app import ConfigRecord, Context, Message, MetricRecord, RecordDict
 
+from fedmeld.client.client import Client, Reply, Told
 from fedmeld.errors import InvalidValueError, MismatchError
 from fedmeld.flower import protocol
 from fedmeld.flower.blobs import decode, encode, from_record, to_record
 from fedmeld.models.containers import Model, flatten, form_of, positions, rebuild
 from fedmeld.models.layout import Layout
 from fedmeld.models.tensors import Array, is_torch, read_whole
-from fedmeld.server.messages import Update, numeric
+from fedmeld.round.metrics import numeric
+from fedmeld.round.update import Update
 from fedmeld.steps.clients import FedProx
-from fedmeld.training.client import Client, Reply, Told
 
 _STATE = "fedmeld.state"
 
@@ -97,8 +98,8 @@ class Site:
         """What to return from training: a `Message`, or a NumPyClient's `(parameters, num_examples, metrics)`."""
         flat, numbers = flatten(update.model), numeric({**(update.metrics or {}), **metrics})
         tensors = list(map(read_whole, flat.tensors))
-        notes: dict[str, Any] = {protocol.STEPS: float(update.steps or 0), protocol.LR: float(update.lr or 0)}
-        notes |= {protocol.LOST_STATE: bool(update.lost_state)} | ({protocol.NAME: self.name} if self.name else {})
+        notes: dict[str, Any] = {protocol.PREFIX + name: extra for name, extra in numeric(update.all_extras()).items()}
+        notes |= {protocol.NAME: self.name} if self.name else {}
         if self._message is None:
             return tensors, round(update.weight), numbers | notes
         names = flat.names

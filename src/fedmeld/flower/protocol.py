@@ -8,8 +8,9 @@ CLASSIC_MU, MESSAGE_MU = "proximal_mu", "proximal-mu"
 NOTES = "fedmeld"
 """From the client: the ConfigRecord that holds the keys below. In the classic interface they are metrics."""
 
-NAME, STEPS, LR, LOST_STATE = "fedmeld.name", "fedmeld.steps", "fedmeld.lr", "fedmeld.lost_state"
-OURS = frozenset({NAME, STEPS, LR, LOST_STATE})
+PREFIX = "fedmeld."
+"""Of the client's name, and of each of an update's extras."""
+NAME, STEPS = f"{PREFIX}name", f"{PREFIX}steps"
 
 PLAIN_NAME = "name"
 """Where a plain Flower client may echo its name, and where `node_config` has it."""

@@ -10,9 +10,8 @@ import numpy as np
 
 from fedmeld.errors import InvalidValueError
 from fedmeld.flower.blobs import Blobs
-from fedmeld.rounds.screening import checked_weight
-from fedmeld.server.intake import HEAVIEST, MOST_METRICS
-from fedmeld.server.messages import averaged, numeric
+from fedmeld.round.checks import MOST_METRICS, checked_weight
+from fedmeld.round.metrics import averaged, numeric
 
 LONGEST_NAME = 200
 LONGEST_LIST = 100_000
@@ -38,8 +37,6 @@ class Reply:
     def measure(self, weight: Any, metrics: Mapping[str, Any]) -> None:
         """Take the weight and metrics, or raise."""
         self.weight = checked_weight(weight)
-        if self.weight > HEAVIEST:
-            raise InvalidValueError(f"its weight is above the limit of {HEAVIEST:g}")
         check_size(metrics, "metrics")
         if any(not isinstance(name, str) or len(name) > LONGEST_NAME for name in metrics):
             raise InvalidValueError(f"a metric's name must be text of at most {LONGEST_NAME} characters")

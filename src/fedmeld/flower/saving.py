@@ -11,11 +11,11 @@ from typing import Any
 from fedmeld.checkpoints.folder import move_aside
 from fedmeld.checkpoints.snapshot import now
 from fedmeld.errors import CheckpointError, ModelError, StrategyError
+from fedmeld.files.atomic import replacing
+from fedmeld.files.models import write_model
 from fedmeld.flower.blobs import decode
 from fedmeld.flower.presets import Preset, trimming
-from fedmeld.models.atomic import replacing
-from fedmeld.models.files import write_model
-from fedmeld.server.messages import numeric
+from fedmeld.round.metrics import numeric
 from fedmeld.steps.base import Step
 from fedmeld.steps.optimizers import SGD
 from fedmeld.steps.personal import Personal

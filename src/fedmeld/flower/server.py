@@ -15,7 +15,7 @@ from fedmeld.flower.adapter import Adapter
 from fedmeld.flower.blobs import NUMPY, Blobs
 from fedmeld.flower.log import hide_counts
 from fedmeld.flower.replies import Reply, failure, mean_metrics
-from fedmeld.server.messages import numeric
+from fedmeld.round.metrics import numeric
 from fedmeld.steps import distance
 from fedmeld.steps.base import Step
 
@@ -96,7 +96,7 @@ class MeldStrategy(Adapter, strategy.FedAvg):
         self._sending(
             [proxy.cid for proxy, _ in pairs], [ins.parameters for _, ins in pairs], lambda: client_manager.all()
         )
-        hide_counts(self._run.secret)
+        hide_counts(self._run.nodes.secret)
         return self._instructed(pairs, training=True)
 
     def _around_aggregate_fit(
@@ -139,7 +139,9 @@ class MeldStrategy(Adapter, strategy.FedAvg):
     def _instructed[Ins: (FitIns, EvaluateIns)](
         self, pairs: list[tuple[ClientProxy, Ins]], training: bool
     ) -> list[tuple[ClientProxy, Ins]]:
-        told = self._run.instructions([proxy.cid for proxy, _ in pairs], training)
+        told = self._run.nodes.instructions(
+            self._run.server, self._run.strategy, [proxy.cid for proxy, _ in pairs], training
+        )
         if told is None:
             return pairs
         return [
@@ -175,7 +177,7 @@ def _reply(node: str | None, result: Any, training: bool) -> Reply:
     reply = Reply(node, notes=metrics if isinstance(metrics, Mapping) else {})
     try:
         reply.measure(result.num_examples, reply.notes)
-        reply.metrics = {name: value for name, value in reply.metrics.items() if name not in protocol.OURS}
+        reply.metrics = {name: value for name, value in reply.metrics.items() if not name.startswith(protocol.PREFIX)}
         reply.original = result.num_examples, reply.metrics
         if training:
             reply.model = result.parameters.tensors

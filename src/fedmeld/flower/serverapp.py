@@ -14,7 +14,7 @@ from fedmeld.flower.adapter import Adapter
 from fedmeld.flower.blobs import Blobs, encoded, from_record, to_record
 from fedmeld.flower.log import logger
 from fedmeld.flower.replies import Reply, check_size, failure
-from fedmeld.server.messages import numeric
+from fedmeld.round.metrics import numeric
 from fedmeld.steps import distance
 from fedmeld.steps.base import Step
 
@@ -59,8 +59,8 @@ class MeldStrategy(Adapter, strategy.FedAvg):
         result = super().start(
             grid, arrays, num_rounds, timeout, train_config, evaluate_config, evaluate_fn and evaluate
         )
-        if run.untrained:
-            raise RoundError(f"No round accepted anything, so the model is untrained. {run.failing}")
+        if run.failures.untrained:
+            raise RoundError(f"No round accepted anything, so the model is untrained. {run.failures.cause}")
         if run.resumed and not result.arrays:
             result.arrays = arrays
         return result
@@ -114,7 +114,7 @@ class MeldStrategy(Adapter, strategy.FedAvg):
         try:
             check_size(content, "records")
             for record in content.config_records.values():
-                reply.notes = {name: record[name] for name in _NOTES if name in record} | dict(reply.notes)
+                reply.notes = {name: note for name, note in record.items() if _is_note(name)} | dict(reply.notes)
             metrics = next((record for record in content.metric_records.values() if key in record), None)
             if metrics is None:
                 raise InvalidValueError(f"no MetricRecord of its reply has the weight {key!r}")
@@ -169,7 +169,7 @@ class MeldStrategy(Adapter, strategy.FedAvg):
         return metrics
 
     def _instructed(self, messages: list[Message], training: bool) -> list[Message]:
-        if told := self._run.instructions(_targets(messages), training):
+        if told := self._run.nodes.instructions(self._run.server, self._run.strategy, _targets(messages), training):
             records = {one: to_record([encoded(np.frombuffer(one, np.uint8))]) for one in set(told)}
             for message, one in zip(messages, told, strict=True):
                 message.content = RecordDict({**message.content, protocol.INSTRUCTIONS: records[one]})
@@ -185,7 +185,8 @@ class MeldStrategy(Adapter, strategy.FedAvg):
         return to_record(blobs)
 
 
-_NOTES = (*protocol.OURS, protocol.PLAIN_NAME)
+def _is_note(name: str) -> bool:
+    return name.startswith(protocol.PREFIX) or name == protocol.PLAIN_NAME
 
 
 def _targets(messages: Iterable[Message]) -> list[str]:

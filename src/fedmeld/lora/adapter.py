@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fedmeld.errors import ModelError
+from fedmeld.files.folders import ADAPTER_CONFIG, read_json
 from fedmeld.lora.config import check_plain, scalings
 from fedmeld.models.containers import Flat
-from fedmeld.models.folders import ADAPTER_CONFIG, read_json
 from fedmeld.models.tensors import FLOAT32, FLOAT64, Array, Tensor, is_floating, read_whole
 
 MOST_RANK = 4096

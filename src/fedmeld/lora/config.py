@@ -10,7 +10,7 @@ from functools import lru_cache
 from typing import Any
 
 from fedmeld.errors import ModelError, warn
-from fedmeld.models.companions import majority
+from fedmeld.files.configs import majority
 
 # Settings that leave an adapter a plain sum of scaled products. Any other must be off, so that a
 # variant which PEFT adds later is refused rather than merged wrongly.

@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 
 from fedmeld.errors import InvalidValueError, MismatchError, RoundError
+from fedmeld.files.disk import Spool
 from fedmeld.kernels import threads
 from fedmeld.kernels.threads import single_blas_thread
 from fedmeld.lora import products, stand_ins
 from fedmeld.lora.adapter import Adapter, Product, Site, saved_name
 from fedmeld.lora.config import inherited, merged_config
 from fedmeld.lora.products import Factored
-from fedmeld.models.disk import Spool
 from fedmeld.models.tensors import FLOAT32, FLOAT64, Array, Tensor, read_whole
 from fedmeld.strategy import Strategy
 

@@ -1,1 +1,1 @@
-"""Containers, files and layouts. Nothing here knows of any algorithm."""
+"""What a model is made of: its container, its tensors and their roles. Nothing here knows of files or algorithms."""

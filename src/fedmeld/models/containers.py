@@ -1,9 +1,11 @@
 """Taking a model of any container apart into named tensors, and putting a result together alike."""
 
-import os
-from collections import Counter, OrderedDict
+import copy
+import sys
+from collections import Counter, OrderedDict, namedtuple
 from collections.abc import Iterable, Iterator, Mapping
-from functools import lru_cache
+from functools import lru_cache, reduce
+from numbers import Number
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,11 +17,12 @@ type Model = Any
 """An array, a list or (nested) dict of arrays, a torch module, or the path of a model file."""
 
 type Form = Any
-"""A container without its numbers, as JSON: None for an ndarray, the device of a torch tensor, or
-`[kind, keys, forms]`."""
+"""A container without its numbers, as JSON: None for an ndarray, the device of a torch tensor, `[kind, keys, forms]`
+for a container, or `[CARRIED, None, value]` for what is not a tensor. A named tuple's kind is `module:class`."""
 
 SINGLE = ("array",)
 """The names in a model that is one bare array."""
+CARRIED = "carried"
 
 _MOST_DEPTH = 32
 _NUMBERS = frozenset({float, int, bool})
@@ -33,30 +36,33 @@ class Flat(NamedTuple):
     container: Any
     source: object = None
     """What the user gave: the container itself, a module or a path."""
-    buffers: frozenset[str] = frozenset()
-    """The names that a torch module declares to be buffers."""
+    module: Any = None
+    """The torch module, if it came as one. It knows what each tensor is."""
+    about: tuple[tuple[str, str], ...] = ()
+    """What its files say of it that other models must agree with, such as an adapter's base model."""
+
+
+class _Class(str):
+    """A named tuple's kind, which holds its class until the form is saved."""
+
+    kind: Any
 
 
 def flatten(model: Model) -> Flat:
-    """Take a model apart, copying no tensor."""
+    """Take a model in memory apart, copying no tensor."""
     if type(model) is np.ndarray:
         return Flat(SINGLE, [model], model)
     if type(model) is list and set(map(type, model)) == {np.ndarray}:  # Flower's form, which comes by the thousand
         return Flat(positions(len(model)), model.copy(), model, model)
     if isinstance(model, Flat):
         return model
-    if isinstance(model, str | os.PathLike):
-        from fedmeld.models.files import read_model
-
-        return flatten(read_model(model))._replace(source=model)
     if is_torch(model, "Module"):
-        buffers = frozenset(name for name, _ in model.named_buffers(remove_duplicate=False))
-        return flatten(model.state_dict())._replace(source=model, buffers=buffers)
+        return flatten(model.state_dict())._replace(source=model, module=model)
     if not _is_container(model):
         return Flat(SINGLE, [as_tensor(model, *SINGLE)], model)
     names, leaves = _children(model)
     if not all(issubclass(kind, np.ndarray) or kind.__name__ == "Tensor" for kind in set(map(type, leaves))):
-        found = list(_leaves(model, "", 0))
+        found = list(_leaves(model, "", 0, by_field=True))
         names, leaves = tuple(name for name, _ in found), [leaf for _, leaf in found]
     if not leaves:
         raise ModelError("it holds no tensor")
@@ -65,17 +71,41 @@ def flatten(model: Model) -> Flat:
     return Flat(names, as_tensors(leaves, names), model, model)
 
 
+def names_by_place(model: Flat) -> tuple[str, ...]:
+    """What its tensors would be called if its named tuples were plain ones."""
+    if not _is_container(model.container):
+        return model.names
+    return tuple(name for name, _ in _leaves(model.container, "", 0, by_field=False))
+
+
 def _is_container(value: Any, depth: int = 0) -> bool:
     """A list of plain numbers, however nested, is one array unless it is ragged."""
     if depth > _MOST_DEPTH:
         raise ModelError(f"it is nested more than {_MOST_DEPTH} deep")
     if not isinstance(value, list | tuple):
         return isinstance(value, Mapping)
+    if hasattr(value, "_fields"):
+        return True
     if _NUMBERS.issuperset(map(type, value)):
         return not value and not depth
-    if any(isinstance(item, np.ndarray | Remote) or is_torch(item) or _is_container(item, depth + 1) for item in value):
+    if any(_is_array(item) or _is_container(item, depth + 1) for item in value):
         return True
     return len(set(map(np.shape, value))) > 1
+
+
+def _is_array(value: Any) -> bool:
+    """Of any framework. NumPy's scalars are plain numbers."""
+    return isinstance(value, Remote) or (hasattr(value, "shape") and not isinstance(value, np.generic))
+
+
+def _is_carried(name: str, value: Any) -> bool:
+    """Whether it is no tensor: text, None, another object, or what a torch module calls its extra state."""
+    if name.endswith("_extra_state"):
+        return not _is_array(value)
+    if isinstance(value, list | tuple):
+        return bool(value) and all(isinstance(item, str | bytes | None) for item in value)
+    numbers = isinstance(value, Number | np.generic | Iterable) or _is_array(value)
+    return isinstance(value, str | bytes | set) or not numbers
 
 
 @lru_cache(maxsize=16)
@@ -83,18 +113,26 @@ def positions(count: int) -> tuple[str, ...]:
     return tuple(map(str, range(count)))
 
 
-def _children(container: Any) -> tuple[tuple[str, ...], list[Any]]:
+def _children(container: Any, by_field: bool = True) -> tuple[tuple[str, ...], list[Any]]:
     if isinstance(container, Mapping):
         return tuple(map(str, container)), list(container.values())
-    return positions(len(container)), list(container)
+    return (by_field and getattr(container, "_fields", None)) or positions(len(container)), list(container)
 
 
-def _leaves(container: Any, prefix: str, depth: int) -> Iterator[tuple[str, Any]]:
-    for name, child in zip(*_children(container), strict=True):
+def _leaves(container: Any, prefix: str, depth: int, by_field: bool) -> Iterator[tuple[str, Any]]:
+    for name, child in zip(*_children(container, by_field), strict=True):
+        if _is_carried(name, child):
+            continue
         if _is_container(child, depth + 1):
-            yield from _leaves(child, f"{prefix}{name}.", depth + 1)
+            yield from _leaves(child, f"{prefix}{name}.", depth + 1, by_field)
         else:
             yield prefix + name, child
+
+
+def carried(container: Any, prefix: str = "") -> Iterator[str]:
+    """The names of what a `Flat.container` holds beside its tensors."""
+    for name, child in zip(*_children(container), strict=True) if _is_container(container) else ():
+        yield from [prefix + name] if _is_carried(name, child) else carried(child, f"{prefix}{name}.")
 
 
 def form_of(value: Any, depth: int = 0) -> Form:
@@ -105,10 +143,19 @@ def form_of(value: Any, depth: int = 0) -> Form:
         return str(value.device)
     if not _is_container(value, depth):
         return None
+    forms = [
+        None if type(child) is np.ndarray
+        else [CARRIED, None, copy.deepcopy(child)] if _is_carried(name, child)
+        else form_of(child, depth + 1)
+        for name, child in zip(*_children(value), strict=True)
+    ]  # fmt: skip
     if isinstance(value, Mapping):
-        kind = "OrderedDict" if isinstance(value, OrderedDict) else "dict"
-        return [kind, list(value), [form_of(child, depth + 1) for child in value.values()]]
-    return ["list" if isinstance(value, list) else "tuple", None, [form_of(child, depth + 1) for child in value]]
+        return ["OrderedDict" if isinstance(value, OrderedDict) else "dict", list(value), forms]
+    if not hasattr(value, "_fields"):
+        return ["list" if isinstance(value, list) else "tuple", None, forms]
+    kind = _Class(f"{type(value).__module__}:{type(value).__qualname__}")
+    kind.kind = type(value)
+    return [kind, list(value._fields), forms]
 
 
 def rebuild(form: Form, arrays: Iterable[Array], device: str | None = None) -> Model:
@@ -117,7 +164,21 @@ def rebuild(form: Form, arrays: Iterable[Array], device: str | None = None) -> M
     if not isinstance(form, list):
         return to_torch(next(remaining), device or form) if device or form else next(remaining)
     kind, keys, forms = form
+    if kind == CARRIED:
+        return copy.deepcopy(forms)
     children = [rebuild(child, remaining, device) for child in forms]
     if keys is None:
         return children if kind == "list" else tuple(children)
-    return (dict if kind == "dict" else OrderedDict)(zip(keys, children, strict=True))
+    if kind in ("dict", "OrderedDict"):
+        return (dict if kind == "dict" else OrderedDict)(zip(keys, children, strict=True))
+    return (kind.kind if isinstance(kind, _Class) else _named_tuple(kind, tuple(keys)))._make(children)
+
+
+def _named_tuple(path: str, fields: tuple[str, ...]) -> Any:
+    """The saved class if its module is loaded, and else one with the same fields. A file never causes an import."""
+    module, _, name = path.partition(":")
+    found = reduce(
+        lambda owner, part: getattr(owner, "__dict__", {}).get(part), name.split("."), sys.modules.get(module)
+    )
+    is_it = isinstance(found, type) and issubclass(found, tuple) and getattr(found, "_fields", None) == fields
+    return found if is_it else namedtuple("Fields", fields, rename=True)

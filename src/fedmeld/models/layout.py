@@ -1,26 +1,24 @@
 """The names, shapes, dtypes and roles of a model's tensors, and checking a model against them."""
 
 import math
-from collections import Counter
-from collections.abc import Iterable, Sequence
-from functools import lru_cache
+from collections.abc import Collection, Iterable, Sequence
+from functools import cached_property, lru_cache
 from itertools import accumulate, chain, cycle, groupby
 from operator import attrgetter, eq
 
 import numpy as np
 
-from fedmeld.errors import MismatchError, ModelError, listing
-from fedmeld.models.containers import Flat, positions
-from fedmeld.models.roles import matching, usual_buffers
-from fedmeld.models.tensors import FLOAT32, FLOAT64, Array, DType, Tensor, chunks, is_floating, largest, read_whole
+from fedmeld.errors import BadValuesError, MismatchError, listing
+from fedmeld.models import quantised
+from fedmeld.models.containers import Flat, names_by_place, positions
+from fedmeld.models.dtypes import as_numbers, check_supported, dtypes_of, holds
+from fedmeld.models.naming import layers_of, plain_names
+from fedmeld.models.roles import Roles
+from fedmeld.models.tensors import FLOAT32, FLOAT64, Array, DType, Tensor, is_floating, read_whole
 
-Shape = tuple[int, ...]
+type Shape = tuple[int, ...]
 
-_shape, _dtype = attrgetter("shape"), attrgetter("dtype")
-
-
-class OutOfRangeError(ModelError):
-    """A tensor in another dtype has values that the layout's cannot hold."""
+_shape = attrgetter("shape")
 
 
 class Part:
@@ -44,6 +42,12 @@ class Part:
         self.precision = FLOAT64 if any(dtype == FLOAT64 for dtype, _ in self.runs) else FLOAT32
         """The narrowest of float32 and float64 that holds every value."""
 
+    @cached_property
+    def largest(self) -> tuple[int, int, int]:
+        """The largest tensor's index in the model, where it begins, and its size."""
+        place = int(np.diff(self.starts).argmax())
+        return self.indices[place], int(self.starts[place]), int(self.starts[place + 1] - self.starts[place])
+
     def pick(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         return [tensors[index] for index in self.indices]
 
@@ -66,42 +70,55 @@ class Part:
 class Layout:
     """What every model in a round must look like, and how each of its tensors is merged.
 
-    *Trained* tensors go through the strategy as one vector. *Buffers* take a mean or a median of
-    their own. *Counters*, the integer and boolean tensors, take the lower median. *Local* tensors
-    stay on the clients, and keep their first values here.
+    `trained` tensors go through the strategy as one vector. `buffers`, the statistics, take a mean or a median of
+    their own. `counters`, the integer and boolean tensors, take the lower median. `local` and `frozen` tensors keep
+    the server's values. A tied tensor is in one of these under its first name only.
     """
 
     def __init__(
-        self,
-        names: tuple[str, ...],
-        shapes: tuple[Shape, ...],
-        dtypes: tuple[DType, ...],
-        declared: frozenset[str],
-        local: frozenset[str],
+        self, names: tuple[str, ...], shapes: tuple[Shape, ...], dtypes: tuple[DType, ...], roles: Roles
     ) -> None:
-        self.names, self.shapes, self.dtypes = names, shapes, dtypes
-        floating = list(map(is_floating, dtypes))
-        buffers = declared | usual_buffers(names, shapes, floating)
-        shared = [index for index, name in enumerate(names) if name not in local]
-        floats = [index for index in shared if floating[index]]
-        self.trained = Part((index for index in floats if names[index] not in buffers), shapes, dtypes)
-        self.buffers = Part((index for index in floats if names[index] in buffers), shapes, dtypes)
-        self.counters = Part((index for index in shared if not floating[index]), shapes, dtypes)
-        self.local = Part((index for index, name in enumerate(names) if name in local), shapes, dtypes)
-        self.parts = self.trained, self.buffers, self.counters, self.local
+        self.names, self.shapes, self.dtypes, self.roles = names, shapes, dtypes, roles
+        self.places = {name: index for index, name in enumerate(names)}
+        self.ties = {self.places[name]: self.places[first] for name, first in roles.ties}
+        """The index of each further name of a tensor, with that of its first."""
+        self.kept = [index for index, name in enumerate(names) if name in roles.local or name in roles.frozen]
+        """The tensors that no update changes."""
+        members: dict[str, list[int]] = {"trained": [], "statistic": [], "counter": [], "local": [], "frozen": []}
+        for index in range(len(names)):
+            if index not in self.ties:
+                members[self._merged_as(index)].append(index)
+        self.parts = tuple(Part(indices, shapes, dtypes) for indices in members.values())
+        self.trained, self.buffers, self.counters, self.local, self.frozen = self.parts
 
     @staticmethod
-    def of(
-        model: Flat,
-        buffers: Iterable[str | int] = (),
-        dtypes: tuple[DType, ...] | None = None,
-        local: frozenset[str] = frozenset(),
-    ) -> "Layout":
-        """The layout of a model. `buffers` are patterns for more buffers than are found unaided."""
-        declared = model.buffers | matching(model.names, buffers) if buffers else model.buffers
-        return _layout(
-            model.names, tuple(map(_shape, model.tensors)), dtypes or dtypes_of(model.tensors), declared, local
+    def of(model: Flat, roles: Roles = Roles(), dtypes: tuple[DType, ...] | None = None) -> "Layout":  # noqa: B008
+        return _layout(model.names, tuple(map(_shape, model.tensors)), dtypes or dtypes_of(model.tensors), roles)
+
+    def _merged_as(self, index: int) -> str:
+        name, roles = self.names[index], self.roles
+        if name in roles.local or name in roles.frozen:
+            return "local" if name in roles.local else "frozen"
+        return (
+            "counter" if not is_floating(self.dtypes[index]) else "statistic" if name in roles.statistics else "trained"
         )
+
+    def role(self, index: int) -> str:
+        """A tensor's role, in a word."""
+        paired = any(self.names[index] in pair for pair in self.roles.pairs)
+        return "tied" if index in self.ties else "factor" if paired else self._merged_as(index)
+
+    @property
+    def merged_size(self) -> int:
+        """The length of the vector that the strategy's steps see."""
+        return self.trained.size
+
+    @cached_property
+    def layers(self) -> dict[str, list[tuple[int, int]]]:
+        """The ranges that each layer has in the vector of trained tensors."""
+        starts, names = self.trained.starts.tolist(), [self.names[index] for index in self.trained.indices]
+        filled = {name: [k for k in own if starts[k] < starts[k + 1]] for name, own in layers_of(names).items()}
+        return {name: [(starts[k], starts[k + 1]) for k in own] for name, own in filled.items() if own}
 
     def is_exactly(self, models: Sequence[Flat]) -> bool:
         """Whether all have our names in our order, our shapes and our dtypes. A quick test for many."""
@@ -113,19 +130,50 @@ class Layout:
             and dtypes_of(tensors) == self.dtypes * len(models)
         )
 
-    def arrange(self, model: Flat) -> list[Tensor]:
-        """The model's tensors in our order, once their names and shapes are found to match."""
-        tensors = model.tensors
-        if model.names != self.names:
-            by_name = dict(zip(model.names, tensors, strict=True))
-            if by_name.keys() != set(self.names):
-                raise MismatchError(_name_mismatch(model.names, self.names))
-            tensors = [by_name[name] for name in self.names]
+    def arrange(self, model: Flat, own: Sequence[Tensor] = (), unchanged: Collection[str] = ()) -> list[Tensor]:
+        """The model's tensors in our order, once their names and shapes are found to match.
+
+        Given our `own` tensors, they stand for the local and frozen ones, and for those named as `unchanged`.
+        """
+        tensors = model.tensors if model.names == self.names else self._paired(model, own, unchanged)
+        if own and self.kept:
+            tensors = tensors.copy()
+            for index in self.kept:
+                tensors[index] = own[index]
         if tuple(map(_shape, tensors)) != self.shapes:
             for name, tensor, shape in zip(self.names, tensors, self.shapes, strict=True):
                 if tensor.shape != shape:
                     raise MismatchError(f"tensor {name!r} has shape {tensor.shape}, not {shape}")
         return tensors
+
+    def _paired(self, model: Flat, own: Sequence[Tensor], unchanged: Collection[str]) -> list[Tensor]:
+        spare = [self.roles.local, self.roles.local.union(self.roles.frozen, unchanged)] if own else []
+        found = dict(zip(self._as_we_name(model, spare), model.tensors, strict=True))
+        for name, first in self.roles.ties:  # a safetensors file has only one name for a tensor
+            if name in found:
+                found.setdefault(first, found[name])
+        for name, first in self.roles.ties:
+            if first in found:
+                found.setdefault(name, found[first])
+        for name in spare[-1].intersection(self.names) if spare else ():
+            found.setdefault(name, own[self.places[name]])
+        if found.keys() != self.places.keys():
+            missing, extra = [n for n in self.names if n not in found], [n for n in found if n not in self.places]
+            lacks = f"lacks tensor {listing(missing)}" if missing else ""
+            adds = f"has the unexpected tensor {listing(extra)}" if extra else ""
+            raise MismatchError("it " + " and ".join(filter(None, (lacks, adds))))
+        return [found[name] for name in self.names]
+
+    def _as_we_name(self, model: Flat, spare: Sequence[Collection[str]]) -> Sequence[str]:
+        """A list that leaves out the `spare` tensors has closed the gaps."""
+        ours, given = dict(zip(plain_names(self.names), self.names, strict=True)), plain_names(model.names)
+        if set(given) == set(positions(len(given))) and ours.keys() == set(places := positions(len(ours))):
+            for omitted in spare:
+                if len(sent := [ours[place] for place in places if ours[place] not in omitted]) == len(given):
+                    return [sent[int(place)] for place in given]
+        if not ours.keys() >= set(given) and set(by_place := names_by_place(model)) == self.places.keys():
+            return by_place
+        return [ours.get(plain, name) for plain, name in zip(given, model.names, strict=True)]
 
     def check_dtypes(self, tensors: Sequence[Tensor]) -> None:
         """Other dtypes than ours are welcome where ours can hold the values."""
@@ -136,32 +184,35 @@ class Layout:
         for name, tensor, dtype in zip(self.names, tensors, self.dtypes, strict=True):
             if tensor.dtype == dtype:
                 continue
-            _check_supported(name, tensor.dtype)
+            check_supported(name, tensor.dtype)
             # Counters often come back as floats. Larger integer tensors are quantised weights.
             if is_floating(dtype) != is_floating(tensor.dtype) and tensor.shape and not plain_numbers:
                 raise MismatchError(f"tensor {name!r} is {tensor.dtype}, not {dtype}")
-            if not _holds(dtype, tensor):
-                raise OutOfRangeError(f"tensor {name!r} has values that {dtype} cannot hold")
+            if not holds(dtype, tensor):
+                raise BadValuesError(f"tensor {name!r} has values that {dtype} cannot hold")
 
     def copy(self, tensors: Sequence[Tensor]) -> list[Array]:
         """A copy in our dtypes, in this process's memory."""
-        return self.assemble(*(part.pack(tensors) for part in self.parts))
+        return self.assemble([part.pack(tensors) for part in self.parts])
 
-    def assemble(self, *runs: Sequence[Array]) -> list[Array]:
-        """The model's tensors, from the runs of each of `parts`."""
-        tensors: dict[int, Array] = {}
-        for part, arrays in zip(self.parts, runs, strict=True):
-            tensors.update(part.split(arrays))
-        return [tensors[index] for index in range(len(tensors))]
+    def assemble[T](self, runs: Sequence[Sequence[Array]], kept: Sequence[T] = ()) -> list[Array | T]:
+        """The model's tensors, from the runs of the first few `parts`, and from `kept` for the others."""
+        tensors: dict[int, Array | T] = {index: kept[index] for index in self.kept} if kept else {}
+        for part, arrays in zip(self.parts, runs, strict=False):
+            if part.indices:
+                tensors.update(part.split(arrays))
+        return [tensors[self.ties.get(index, index)] for index in range(len(self.names))]
 
-    def completed(self, model: Flat, own: Sequence[Tensor]) -> Flat:
-        """The model with `own` local tensors, whether it came with some or without."""
-        local = {self.names[index]: own[index] for index in self.local.indices}
-        names, shared = model.names, [name for name in self.names if name not in local]
-        if self.names == positions(len(self.names)) and names == positions(len(shared)):
-            names = tuple(shared)
-        tensors = dict(zip(names, model.tensors, strict=True)) | local
-        return model._replace(names=tuple(tensors), tensors=list(tensors.values()))
+    def with_whole_counters(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        """Arithmetic on a whole model leaves its integer tensors as floats. These are rounded back."""
+        restored = list(tensors)
+        for index, (tensor, dtype) in enumerate(zip(tensors, self.dtypes, strict=True)):
+            if is_floating(tensor.dtype) and not is_floating(dtype):
+                rounded = np.asarray(np.rint(read_whole(tensor)))
+                with np.errstate(invalid="ignore"):
+                    cast = rounded.astype(dtype)
+                restored[index] = cast if np.array_equal(cast, rounded) else tensor
+        return restored
 
     def conform(self, model: Flat) -> list[Tensor]:
         tensors = self.arrange(model)
@@ -169,81 +220,9 @@ class Layout:
         return tensors
 
 
-def dtypes_of(tensors: Sequence[Tensor]) -> tuple[DType, ...]:
-    return tuple(map(_dtype, tensors))
-
-
-def majority_dtypes(models: Iterable[Sequence[Tensor]]) -> tuple[DType, ...]:
-    """For each tensor, the dtype of most models, so that a few can neither widen nor narrow the result."""
-    kinds = Counter(map(dtypes_of, models))
-    columns = list(zip(*map(_as_numbers, kinds), strict=True))
-    chosen = {column: _majority_dtype(column, kinds.values()) for column in set(columns)}
-    return tuple(chosen[column] for column in columns)
-
-
-def _majority_dtype(given: Sequence[DType], counts: Iterable[int]) -> DType:
-    """Without a majority, the narrowest dtype that holds more than half."""
-    floats: Counter[DType] = Counter()
-    integers: Counter[DType] = Counter()
-    for dtype, count in zip(given, counts, strict=True):
-        if _is_supported(dtype):
-            (floats if is_floating(dtype) else integers)[dtype] += count
-    votes = max(floats, integers, key=Counter.total)
-    [(usual, count)] = votes.most_common(1)
-    if 2 * count > votes.total():
-        return usual
-    widths = sorted(dtype.itemsize for dtype in votes.elements())
-    held = [dtype for dtype in votes if dtype.itemsize <= widths[len(widths) // 2]]
-    return np.result_type(*held) if votes is integers else FLOAT64 if FLOAT64 in held else FLOAT32
-
-
-def _as_numbers(dtypes: tuple[DType, ...]) -> tuple[DType, ...]:
-    """A model with no floating tensor at all is plain numbers."""
-    if all(dtype.kind in "iub" for dtype in dtypes):
-        return (FLOAT64,) * len(dtypes)
-    return tuple(dtype if dtype.isnative else dtype.newbyteorder() for dtype in dtypes)
-
-
 @lru_cache(maxsize=16)
-def _layout(
-    names: tuple[str, ...],
-    shapes: tuple[Shape, ...],
-    dtypes: tuple[DType, ...],
-    declared: frozenset[str],
-    local: frozenset[str],
-) -> Layout:
+def _layout(names: tuple[str, ...], shapes: tuple[Shape, ...], dtypes: tuple[DType, ...], roles: Roles) -> Layout:
     for name, dtype in zip(names, dtypes, strict=True):
-        _check_supported(name, dtype)
-    return Layout(names, shapes, _as_numbers(dtypes), declared, local)
-
-
-def _is_supported(dtype: DType) -> bool:
-    return is_floating(dtype) or dtype.kind in "iub"
-
-
-def _check_supported(name: str, dtype: DType) -> None:
-    if not _is_supported(dtype):
-        held = "text or other objects" if dtype.kind in "OUS" else str(dtype)
-        raise ModelError(f"tensor {name!r} holds {held}; only floats of 16 to 64 bits, integers and booleans merge")
-
-
-def _holds(dtype: DType, tensor: Tensor) -> bool:
-    if not is_floating(dtype):
-        with np.errstate(invalid="ignore"):
-            return all(np.array_equal(values.astype(dtype), values) for values in chunks(tensor))
-    if dtype == FLOAT64 or (is_floating(tensor.dtype) and largest(tensor.dtype) <= largest(dtype)):
-        return True
-    extremes = (max(float(values.max()), -float(values.min())) for values in chunks(tensor))
-    return not any(largest(dtype) < extreme < math.inf for extreme in extremes)  # NaN and infinity are found later
-
-
-def _name_mismatch(given: Sequence[str], expected: Sequence[str]) -> str:
-    given_set, expected_set = set(given), set(expected)
-    missing = [name for name in expected if name not in given_set]
-    extra = [name for name in given if name not in expected_set]
-    for wrapper, prefix in (("DataParallel", "module."), ("torch.compile", "_orig_mod.")):
-        if {name.removeprefix(prefix) for name in given} == {name.removeprefix(prefix) for name in expected}:
-            return f"its tensor names differ by the prefix {prefix!r} that {wrapper} adds; save the inner module"
-    lacks = f"lacks tensor {listing(missing)}" if missing else ""
-    adds = f"has the unexpected tensor {listing(extra)}" if extra else ""
-    return "it " + " and ".join(filter(None, (lacks, adds)))
+        check_supported(name, dtype)
+    quantised.check_tensors(names, shapes, dtypes)
+    return Layout(names, shapes, as_numbers(dtypes), roles)

@@ -1,68 +1,103 @@
-"""Finding tensors by pattern, by layer, and by being statistics (buffers) rather than trained."""
+"""What each of a model's tensors is, which decides how it is merged. `roles_of` is the one place that says so."""
 
-import operator
-import re
-from collections.abc import Iterable, Iterator, Sequence
-from fnmatch import fnmatchcase
-from typing import SupportsIndex
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
 
 from fedmeld.errors import InvalidValueError, listing
+from fedmeld.models.adapters import about, factor_pairs
+from fedmeld.models.containers import Flat
+from fedmeld.models.naming import matching
+from fedmeld.models.statistics import statistics_of
+from fedmeld.models.tensors import Tensor, chunks, is_floating, memory_of
 
-Shapes = Sequence[tuple[int, ...]]
-
-_USUAL_BUFFER = re.compile(r"(running_mean|running_var|moving_mean|moving_variance)(:0)?$|(^|[./])batch_stats[./]")
-_NORM_TENSOR = re.compile(r"[./](weight|scale|gamma|running_mean|moving_mean|mean)(:0)?$")
-_POSITION = re.compile(r"(?:arr_|layer_)?(\d+)")
-
-
-def matching(names: Sequence[str], patterns: Iterable[str | int]) -> frozenset[str]:
-    """The names that the user's names, layers, shell patterns or indices pick. Each must pick at least one."""
-    found: set[str] = set()
-    for pattern in [patterns] if isinstance(patterns, str) else patterns:
-        if isinstance(pattern, str):
-            picked = [name for name in names if f"{name}.".startswith(f"{pattern}.") or fnmatchcase(name, pattern)]
-        else:
-            in_range = isinstance(pattern, SupportsIndex) and -len(names) <= operator.index(pattern) < len(names)
-            picked = [names[pattern]] if in_range else []
-        if not picked:
-            raise InvalidValueError(f"{pattern!r} matches no tensor. The model has {listing(names)}.")
-        found.update(picked)
-    return frozenset(found)
+_NONE = frozenset[str]()
 
 
-def layers_of(names: Sequence[str]) -> list[list[int]]:
-    """The tensors of each layer, in order: those whose names differ only after the last dot or slash."""
-    layers: dict[str, list[int]] = {}
-    for index, name in enumerate(names):
-        layers.setdefault(name[: max(name.rfind("."), name.rfind("/")) + 1] or name, []).append(index)
-    return list(layers.values())
+class Declared(NamedTuple):
+    """The user's own word, as patterns. It overrules what would be inferred."""
+
+    buffers: tuple[str | int, ...] = ()
+    frozen: tuple[str | int, ...] = ()
+    trained: tuple[str | int, ...] = ()
 
 
-def norm_layers(names: Sequence[str], shapes: Shapes, floating: Sequence[bool]) -> set[str]:
-    """The tensors of layers that hold only vectors, and in an unnamed list those of BatchNorm."""
-    found = {index for layer in layers_of(names) if _only_vectors(layer, names, shapes) for index in layer}
-    for *scale_and_shift, mean, variance, counter in _unnamed_batch_norms(names, shapes, floating):
-        found.update((mean, variance, counter))
-        if [shapes[index] for index in scale_and_shift] == [shapes[mean]] * 2:
-            found.update(scale_and_shift)
-    return {names[index] for index in found}
+class Roles(NamedTuple):
+    """By name. Any other tensor is trained if it is floating, and else a counter."""
+
+    statistics: frozenset[str] = _NONE
+    variances: frozenset[str] = _NONE
+    """The statistics that cannot be negative."""
+    frozen: frozenset[str] = _NONE
+    local: frozenset[str] = _NONE
+    ties: tuple[tuple[str, str], ...] = ()
+    """Each further name of a tensor, with its first."""
+    pairs: tuple[tuple[str, str], ...] = ()
+    """The factors B and A of each LoRA product."""
+    about: tuple[tuple[str, str], ...] = ()
+    """What gives the tensors their meaning, by topic, such as an adapter's scaling and base model."""
 
 
-def _only_vectors(layer: Sequence[int], names: Sequence[str], shapes: Shapes) -> bool:
-    return all(len(shapes[index]) <= 1 for index in layer) and any(_NORM_TENSOR.search(names[k]) for k in layer)
+def roles_of(model: Flat, declared: Declared, local: frozenset[str] = _NONE, find_masks: bool = True) -> Roles:
+    """`local` are the tensors that a strategy leaves on the clients. To find masks, every value is read."""
+    if len(model.names) == 1 and not any(declared) and model.container is model.tensors[0]:
+        return Roles(local=local)
+    buffers, frozen, trained = (matching(model.names, patterns) if patterns else _NONE for patterns in declared)
+    if both := (buffers & frozen) | (buffers & trained) | (frozen & trained):
+        raise InvalidValueError(f"{listing(sorted(both))} can be only one of buffers, frozen and trained.")
+    statistics, variances = statistics_of(model)
+    frozen |= (_without_gradient(model) | (_masks(model) if find_masks else _NONE)) - trained - buffers
+    ties = _ties(model)
+    # A tensor with two names has one role, whichever name was given it.
+    local, frozen = _under_all_names(local, ties), _under_all_names(frozen, ties)
+    statistics = _under_all_names((statistics - trained) | buffers, ties) - frozen - local
+    apart = statistics | frozen | local | {name for tie in ties for name in tie}
+    pairs = tuple(pair for pair in factor_pairs(model.names) if (apart | trained).isdisjoint(pair))
+    return Roles(statistics, variances & statistics, frozen - local, local, ties, pairs, about(model))
 
 
-def usual_buffers(names: Sequence[str], shapes: Shapes, floating: Sequence[bool]) -> set[str]:
-    """BatchNorm statistics, by name or, in an unnamed list, as the two vectors before a counter."""
-    unnamed = {names[index] for layer in _unnamed_batch_norms(names, shapes, floating) for index in layer[-3:-1]}
-    return unnamed.union(filter(_USUAL_BUFFER.search, names))
+def _without_gradient(model: Flat) -> frozenset[str]:
+    """A module in which nothing trains is only being used to evaluate, and says nothing of its clients'."""
+    parameters = dict(model.module.named_parameters(remove_duplicate=False)) if model.module is not None else {}
+    fixed = frozenset(name for name, parameter in parameters.items() if not parameter.requires_grad)
+    return fixed.intersection(model.names) if len(fixed) < len(parameters) else _NONE
 
 
-def _unnamed_batch_norms(names: Sequence[str], shapes: Shapes, floating: Sequence[bool]) -> Iterator[list[int]]:
-    """Each run of two vectors and a counter, after up to two tensors that come before it."""
-    positions = [int(match[1]) for match in map(_POSITION.fullmatch, names) if match]
-    order = sorted(range(len(names)), key=positions.__getitem__) if len(positions) == len(names) else []
-    for place, (mean, variance, counter) in enumerate(zip(order, order[1:], order[2:], strict=False)):
-        vectors = len(shapes[mean]) == 1 and shapes[mean] == shapes[variance]
-        if vectors and floating[mean] and floating[variance] and not floating[counter] and not shapes[counter]:
-            yield order[max(place - 2, 0) : place + 3]
+def _masks(model: Flat) -> frozenset[str]:
+    """Tensors that hold −inf, which training cannot make without NaN or +inf beside it."""
+    learned = dict(model.module.named_parameters(remove_duplicate=False)) if model.module is not None else {}
+    masks = frozenset(n for n, t in zip(model.names, model.tensors, strict=True) if n not in learned and _is_mask(t))
+    return masks if len(masks) < len(model.names) else _NONE
+
+
+def _is_mask(tensor: Tensor) -> bool:
+    if not is_floating(tensor.dtype) or not any(values.min() == -np.inf for values in chunks(tensor)):
+        return False
+    return all(values.max() < np.inf for values in chunks(tensor))
+
+
+def _ties(model: Flat) -> tuple[tuple[str, str], ...]:
+    """Names for the same memory. One array of zeros or ones that fills several places is only a shortcut."""
+    tensors = model.tensors
+    owned = all(type(tensor) is np.ndarray and tensor.base is None for tensor in tensors)
+    if len(set(map(id if owned else memory_of, tensors))) == len(tensors):
+        return ()
+    originals = list(model.container.values()) if isinstance(model.container, dict) else []
+    objects = originals if len(originals) == len(tensors) else tensors
+    ties, firsts = [], dict[object, int]()
+    for index, tensor in enumerate(tensors):
+        first = firsts.setdefault((memory_of(tensor), tensor.shape, tensor.dtype), index)
+        if first != index and 0 not in tensor.shape and not (objects[first] is objects[index] and _is_uniform(tensor)):
+            ties.append((model.names[index], model.names[first]))
+    return tuple(ties)
+
+
+def _is_uniform(tensor: Tensor) -> bool:
+    first = next(chunks(tensor))[0]
+    return all((values == first).all() for values in chunks(tensor))
+
+
+def _under_all_names(names: frozenset[str], ties: Sequence[tuple[str, str]]) -> frozenset[str]:
+    firsts = {first for name, first in ties if name in names or first in names}
+    return names.union(firsts, (name for name, first in ties if first in firsts)) if firsts else names

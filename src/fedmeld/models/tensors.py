@@ -32,6 +32,21 @@ class Remote(ABC):
     def read(self, start: int, stop: int) -> Array:
         """Values `start` to `stop` in C order."""
 
+    def location(self) -> object:
+        """Equal for two tensors of one shape if they are the same stored numbers."""
+        return id(self)
+
+
+class Mapped(Remote):
+    """A `Remote` whose ranges cost little to read and hold, as a file's do, so that large ones are best."""
+
+    __slots__ = ()
+
+    @staticmethod
+    @abstractmethod
+    def read_ranges(ranges: Sequence[tuple[Any, int, int]]) -> list[Array]:
+        """The values of each such tensor, from a start to a stop."""
+
 
 type Tensor = Array | Remote
 
@@ -45,6 +60,22 @@ class DeviceTensor(Remote):
 
     def read(self, start: int, stop: int) -> Array:
         return _joined([_host_view(piece.cpu()) for piece in _pieces(self.tensor, start, stop)])
+
+    def location(self) -> object:
+        return self.tensor.device, self.tensor.data_ptr(), self.tensor.stride()
+
+
+class Moved(Remote):
+    """A tensor plus a delta, added as they are read, and in float64 so that a small delta is not lost."""
+
+    def __init__(self, origin: Tensor, delta: Tensor) -> None:
+        self.origin, self.delta, self.shape = origin, delta, origin.shape
+        self.dtype = FLOAT64 if is_floating(origin.dtype) else origin.dtype
+
+    def read(self, start: int, stop: int) -> Array:
+        origin, delta = (read_range(tensor, start, stop).astype(self.dtype) for tensor in (self.origin, self.delta))
+        moved: Array = origin ^ delta if self.dtype == bool else origin + delta
+        return moved
 
 
 @cache
@@ -154,6 +185,13 @@ def _pieces(array: Any, start: int, stop: int) -> Iterator[Any]:
 
 def memory_of(tensor: Tensor) -> object:
     """Equal for two tensors of one shape if they are the same numbers in memory."""
-    if isinstance(tensor, DeviceTensor):
-        return tensor.tensor.device, tensor.tensor.data_ptr(), tensor.tensor.stride()
-    return id(tensor) if isinstance(tensor, Remote) else (tensor.ctypes.data, tensor.strides)
+    return tensor.location() if isinstance(tensor, Remote) else (tensor.ctypes.data, tensor.strides)
+
+
+def same_values(first: Tensor, second: Tensor) -> bool:
+    """Of two tensors of one shape."""
+    if first is second or (memory_of(first), first.dtype) == (memory_of(second), second.dtype):
+        return True
+    size, length = math.prod(first.shape), CHUNK_BYTES // 8
+    ranges = ((start, min(start + length, size)) for start in range(0, size, length))
+    return all(np.array_equal(read_range(first, *span), read_range(second, *span), equal_nan=True) for span in ranges)

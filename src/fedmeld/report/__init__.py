@@ -1,1 +1,1 @@
-"""Comparisons and runs as one offline page, and as tables and figures for elsewhere."""
+"""Offline pages, with their tables and figures."""

@@ -6,14 +6,14 @@ import math
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
 from fedmeld import __version__
 from fedmeld.errors import printable
-from fedmeld.models.atomic import replacing
+from fedmeld.files.atomic import replacing
 from fedmeld.report.svg import Figure
 
 PAGE = "report.html"
@@ -22,6 +22,13 @@ _LATEX = {character: "\\" + character for character in "&%$#_{}"} | {
     "\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "<": r"\textless{}",
     ">": r"\textgreater{}", "|": r"\textbar{}", "[": "{[}", "±": r"$\pm$", "ε": r"$\varepsilon$", "′": "$'$", "–": "--",
 }  # fmt: skip
+
+
+class Verdict(NamedTuple):
+    headline: str
+    sentences: list[str]
+    lines: dict[str, str]
+    """What to paste, by where."""
 
 
 def page(template: str, **content: Any) -> str:

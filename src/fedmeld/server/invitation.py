@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 from fedmeld.checkpoints.snapshot import Snapshot
 from fedmeld.errors import InvalidValueError
-from fedmeld.server.setup import round_after
-from fedmeld.steps.base import State
+from fedmeld.server.state import setting_after
+from fedmeld.steps.base import Context, State
 from fedmeld.steps.sampling import Poisson, Uniform
 
 
@@ -21,6 +21,15 @@ class Invitation(NamedTuple):
     """Whether it is a fresh draw of the server's own. Only that amplifies privacy."""
     size: int | None = None
 
+    def known(self) -> dict[str, object]:
+        """The fields of the round's `Setting` that it fixes."""
+        return {
+            "invited": set(self.invited),
+            "states": self.states,
+            "expected": self.expected,
+            "available": len(self.available),
+        }
+
 
 def sorted_names(names: Iterable[str], method: str) -> list[str]:
     if isinstance(names, str | bytes) or not isinstance(names, Iterable):
@@ -30,26 +39,27 @@ def sorted_names(names: Iterable[str], method: str) -> list[str]:
 
 def draw(now: Snapshot, names: list[str], size: int | None) -> Invitation:
     """All the names, or the sampler's choice of them."""
-    strategy, round = now.strategy, round_after(now)
-    sampler = strategy.sampler
+    strategy, sampler, contexts = now.strategy, now.strategy.sampler, _introduced(now, now.states, names)
     if size is not None:
         sampler = type(sampler)(**dict(sampler) | {"size": size}) if sampler else Uniform(size=size)
-    round.check_names(names)
     invited = names
     if sampler:
-        context = round.contexts()[0]
-        context.secret = strategy.privacy.secret("selection", now.round) if strategy.privacy else None
+        context = contexts[0] if strategy.sampler else Context(now.round, seed=contexts[0].seed)
+        context.secret = strategy.privacy.secret("selection", now.round)
         invited = sorted(set(sampler.draw(names, context)))
-        if strategy.sampler:
-            round.states = [context.state, *round.states[1:]]
     expected = sampler.rate * (now.settings.population or len(names)) if isinstance(sampler, Poisson) else len(invited)
-    return Invitation(names, invited, round.states, expected, True, size)
+    return Invitation(names, invited, [context.state for context in contexts], expected, True, size)
 
 
 def chosen(now: Snapshot, invited: list[str], available: list[str], earlier: Invitation | None) -> Invitation:
     """The caller's own choice."""
-    round, everyone = round_after(now), sorted({*invited, *available})
-    if earlier:
-        round.states = earlier.states
-    round.check_names(everyone)
-    return Invitation(everyone, invited, round.states, len(invited), False)
+    everyone = sorted({*invited, *available})
+    contexts = _introduced(now, earlier.states if earlier else now.states, everyone)
+    return Invitation(everyone, invited, [context.state for context in contexts], len(invited), False)
+
+
+def _introduced(now: Snapshot, states: Sequence[State], names: list[str]) -> list[Context]:
+    """The steps' contexts, once each has checked its settings against these clients."""
+    setting = setting_after(now, states=states)
+    setting.close(contexts := setting.contexts(), names, len(names))
+    return contexts

@@ -1,15 +1,13 @@
-"""`Server`."""
+"""`Server`: the state between rounds, around `round.run`."""
 
 import logging
-import math
 import os
 import time
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal, Self
 
-from fedmeld import accounting
 from fedmeld.checkpoints.folder import rounds_in
 from fedmeld.checkpoints.history import History, Record, noted
 from fedmeld.checkpoints.keep import Keep
@@ -17,14 +15,21 @@ from fedmeld.checkpoints.resume import restore
 from fedmeld.checkpoints.snapshot import Settings, Snapshot
 from fedmeld.checkpoints.writer import Writer
 from fedmeld.errors import InvalidValueError, RoundError, StrategyError, warn
-from fedmeld.models.containers import Model, flatten, rebuild
+from fedmeld.models.containers import Flat, Model
 from fedmeld.models.layout import Layout
-from fedmeld.server.attempt import Attempt
+from fedmeld.models.naming import Patterns, listed
+from fedmeld.models.roles import Declared
+from fedmeld.round.instructions import Instructions
+from fedmeld.round.intake import AT_HAND, Intake
+from fedmeld.round.outcome import Outcome
+from fedmeld.round.release import Report, release, summary
+from fedmeld.round.run import run
+from fedmeld.round.setting import Setting
+from fedmeld.round.stream import run_stream
+from fedmeld.round.update import Update, Wire
 from fedmeld.server.callables import Callables
-from fedmeld.server.instructions import Instructions
 from fedmeld.server.invitation import Invitation, chosen, draw, sorted_names
-from fedmeld.server.messages import Proposal, Report, Update, summary
-from fedmeld.server.setup import checked_states, continued, first_snapshot, with_model
+from fedmeld.server.state import checked_states, continued, first_snapshot, setting_after, with_model
 from fedmeld.steps.sampling import Poisson
 from fedmeld.strategy import Strategy, StrategyLike
 
@@ -32,7 +37,20 @@ logger = logging.getLogger("fedmeld")
 
 Folder = str | os.PathLike[str]
 
-_NO_NOISE = (0.0, 1.0)
+type Updates = Iterable[Update | Wire | Model]
+
+
+@dataclass(frozen=True, eq=False)
+class Proposal:
+    """A round that has been computed, and waits for `Server.commit`."""
+
+    report: Report
+    snapshot: Snapshot
+
+    @property
+    def model(self) -> Model:
+        """A copy of the new model."""
+        return self.snapshot.model()
 
 
 def _path(folder: Folder) -> Path:
@@ -57,6 +75,8 @@ class Server:
         trusted_update: Trains the global model on the server's own data and returns it, for `FLTrust`.
         min_updates: A round with fewer accepted updates raises and changes nothing.
         buffers: Shell patterns or indices of statistics, beyond BatchNorm's, to keep out of the strategy.
+        frozen: Those of tensors that nobody trains, beyond a module's own. They stay as they are, and are not sent.
+        trained: Those of tensors to put through the strategy, though they look frozen or like statistics.
     """
 
     def __init__(
@@ -72,19 +92,22 @@ class Server:
         validate: Callable[[Model], float] | None = None,
         trusted_update: Callable[[Model], Model] | None = None,
         min_updates: int = 1,
-        buffers: Iterable[str | int] = (),
+        buffers: Patterns = (),
+        frozen: Patterns = (),
+        trained: Patterns = (),
     ) -> None:
         if existing not in ("refuse", "resume", "move"):
             raise InvalidValueError(f"existing must be 'refuse', 'resume' or 'move', not {existing!r:.40}.")
         policy = keep if keep is None or isinstance(keep, Keep) else Keep(keep)
+        declared = Declared(listed(buffers), listed(frozen), listed(trained))
         snapshot = first_snapshot(
-            model, Strategy.of(strategy), buffers, Settings(seed, population, min_updates, policy)
+            model, Strategy.of(strategy), declared, Settings(seed, population, min_updates, policy)
         )
         callables, folder = Callables(validate, trusted_update), None if checkpoints is None else _path(checkpoints)
         callables.require(snapshot.strategy)
         if folder and existing == "resume" and rounds_in(folder):
             saved, history, head = restore(folder, None)
-            self._start(continued(saved, snapshot, folder), history, callables, Writer(folder, head))
+            self._start(continued(saved, snapshot, declared, folder), history, callables, Writer(folder, head))
             return
         self._start(snapshot, History(), callables, Writer(folder, afresh=existing == "move") if folder else None)
         if population and isinstance(self.strategy.sampler, Poisson | None):
@@ -177,8 +200,7 @@ class Server:
 
     def epsilon(self, delta: float | None = None) -> float:
         """The privacy spent so far at this δ, by default the strategy's. Infinite without privacy."""
-        privacy = self.strategy.privacy
-        return accounting.epsilon(self._now.ledger, privacy.delta if delta is None else delta) if privacy else math.inf
+        return self.strategy.privacy.epsilon(self._now.ledger, delta)
 
     def select(self, available: Iterable[str], size: int | None = None) -> list[str]:
         """Invite clients to the next round: all, or the sampler's choice. Only they may then reply.
@@ -205,11 +227,10 @@ class Server:
         told = [step.tell(state, str(client)) for step, state in zip(self.strategy.algorithms, states, strict=False)]
         return Instructions.of(self.strategy, layout, self.round, {k: v for arrays in told for k, v in arrays.items()})
 
-    def preview(self, updates: Iterable[Update]) -> Model:
+    def preview(self, updates: Updates) -> Model:
         """The model that `step` would make of these updates. Nothing changes."""
-        if self.strategy.privacy and self.strategy.privacy.insecure_noise_seed is None:
-            raise StrategyError("A preview of a private round would be a release that the ledger does not count.")
-        return rebuild(self._now.form, self._attempt().merge(updates).tensors)
+        self.strategy.privacy.check_preview()
+        return self._now.model(self._run(updates)[1].tensors)
 
     def annotate(self, **notes: Any) -> None:
         """Add JSON values or tensors, such as an evaluation, to the last round's record in the history."""
@@ -223,7 +244,7 @@ class Server:
             self._writer.annotate(self._now, self._history, record)
         self._history.append(record)
 
-    def step(self, updates: Iterable[Update]) -> Report:
+    def step(self, updates: Updates) -> Report:
         """Run one round on a list or generator of updates. If it raises, the model has not changed."""
         proposal = self.propose(updates)
         record = self.commit(proposal)
@@ -232,21 +253,19 @@ class Server:
             logger.log(level, summary(record))
         return proposal.report
 
-    def propose(self, updates: Iterable[Update], rejected: Mapping[str, str] | None = None) -> Proposal:
+    def propose(self, updates: Updates, rejected: Mapping[str, str] | None = None) -> Proposal:
         """The first half of `step`: compute the round, and change nothing but the privacy spent.
 
         `rejected` gives the reasons why other invited clients have no update, for the report.
         """
         began = time.perf_counter()
         self._check_budget(self._invitation)
-        attempt = self._attempt()
-        attempt.round.rejected.update({str(name): str(reason) for name, reason in (rejected or {}).items()})
-        outcome = attempt.merge(updates)
-        states = attempt.next_states(outcome)
-        timings = {"merge": time.perf_counter() - began}
-        report = attempt.report(outcome, self._callables.finite_score(self._now, outcome.tensors), timings)
+        setting, outcome = self._run(updates, {str(name): str(reason) for name, reason in (rejected or {}).items()})
+        states, merging = checked_states(self.strategy, outcome.states), time.perf_counter() - began
+        report = replace(release(setting, outcome), score=self._callables.finite_score(self._now, outcome.tensors))
+        self._caution(outcome.size)
         self._charge()
-        report.timings["total"] = time.perf_counter() - began
+        report.timings.update(merge=merging, total=time.perf_counter() - began)
         following = replace(
             self._now, round=report.round, tensors=outcome.tensors, master=outcome.master, states=states
         )
@@ -259,14 +278,13 @@ class Server:
         """
         began = time.perf_counter()
         if proposal is None:
-            following, report = replace(self._now, round=self.round + 1), self._blank_report()
+            following = replace(self._now, round=self.round + 1, ledger=self.strategy.privacy.voided(self._now.ledger))
+            report = self._blank_report()
         elif (proposal.snapshot.run, proposal.snapshot.round) == (self._now.run, self.round + 1):
             following = replace(proposal.snapshot, strategy=self.strategy, ledger=self._now.ledger)
             report = proposal.report
         else:
             raise RoundError("This proposal is not for the server's next round.")
-        if proposal is None and self.strategy.privacy:
-            following = replace(following, ledger={**following.ledger, _NO_NOISE: 1})
         if proposal is None or model is not None:
             following = with_model(following, model)
             report = replace(report, score=self._callables.finite_score(following, following.tensors))
@@ -281,7 +299,7 @@ class Server:
 
     def skip(self, reason: str) -> None:
         """Count a round that left the model as it was. It gets no checkpoint, so a resumed run tries it again."""
-        told = "private" if self.strategy.privacy else str(reason)  # a reason names or counts clients
+        told = self.strategy.privacy.withhold(str(reason), "private")  # a reason names or counts clients
         record = self._blank_report().record(self.strategy) | {"skipped": told}
         if self._writer:
             self._writer.note(record)
@@ -300,8 +318,8 @@ class Server:
         new = Strategy.of(strategy)
         if list(map(type, new.steps)) != list(map(type, self.strategy.steps)) or new.privacy != self.strategy.privacy:
             raise StrategyError(f"A run keeps its steps and its privacy, so '{self.strategy}' cannot become '{new}'.")
-        model = flatten(rebuild(self._now.form, self._now.tensors))
-        if new.layout(model).local.indices != self._now.layout.local.indices:
+        model = Flat(self.layout.names, list(self._now.tensors), None)
+        if new.local_tensors(model) != self.strategy.local_tensors(model):
             raise StrategyError("A run keeps its personal layers.")
         self._now = replace(self._now, strategy=new)
 
@@ -314,32 +332,33 @@ class Server:
         self._invitation = invitation
         return invitation
 
-    def _attempt(self) -> Attempt:
-        return Attempt(self._now, self._invitation, self._callables, self._score, self._caution)
-
-    def _rates(self, invitation: Invitation | None) -> tuple[float, float]:
-        """The sampling rate that the noise was planned for, and the one that this round can claim."""
-        planned = self.strategy.sampling_rate
-        return planned, planned if invitation and invitation.drawn else 1.0
+    def _run(self, updates: Updates, rejected: Mapping[str, str] | None = None) -> tuple[Setting, Outcome]:
+        if isinstance(updates, Update | Mapping | str | bytes) or not isinstance(updates, Iterable):
+            raise InvalidValueError(f"A round takes a list of updates, not one {type(updates).__name__}.")
+        known = self._callables.known(self._now, self._score) | (self._invitation.known() if self._invitation else {})
+        setting = setting_after(self._now, **known)
+        intake = Intake(setting, rejected=rejected)
+        if setting.streams and not isinstance(updates, AT_HAND):
+            return setting, run_stream(setting, intake, updates)
+        return setting, run(setting, intake.admit(updates))
 
     def _check_budget(self, invitation: Invitation | None) -> None:
-        if privacy := self.strategy.privacy:
-            privacy.check_budget(self._now.ledger, *self._rates(invitation))
+        self.strategy.privacy.check_budget(self._now.ledger, bool(invitation and invitation.drawn))
 
     def _charge(self) -> None:
         """It stands even if a write fails, which may have left the model behind."""
-        if privacy := self.strategy.privacy:
-            self._now = replace(self._now, ledger=privacy.charged(self._now.ledger, *self._rates(self._invitation)))
+        ledger = self.strategy.privacy.charged(self._now.ledger, bool(self._invitation and self._invitation.drawn))
+        if ledger != self._now.ledger:
+            self._now = replace(self._now, ledger=ledger)
             # A second try keeps the denominator, or it would tell how many were drawn, but the draw is used up.
             self._invitation = self._invitation and self._invitation._replace(drawn=False)
             if self._writer:
                 self._writer.charge(self._now)
 
     def _caution(self, clients: float) -> None:
-        privacy = self.strategy.privacy
-        if privacy and clients and not self._cautioned:
+        if clients and not self._cautioned:
             self._cautioned = True
-            if message := privacy.caution(self._now.layout.trained.size, clients, self.strategy.sampling_rate):
+            if message := self.strategy.privacy.caution(self.layout.merged_size, clients):
                 warn(message)
 
     def __repr__(self) -> str:

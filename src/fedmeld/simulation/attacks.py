@@ -12,7 +12,7 @@ from pydantic import Field
 
 from fedmeld.errors import InvalidValueError
 from fedmeld.models.tensors import Array
-from fedmeld.simulation.data.federation import Federation
+from fedmeld.simulation.federation import Federation
 from fedmeld.specs.base import Family, Fraction, Positive, Spec
 
 
@@ -200,7 +200,7 @@ class Backdoor(Attack):
     """They stamp a trigger on a `share` of their rows, label those `target`, and send their deltas times `boost`.
 
     The trigger sets an image's corner, or the last three columns, to the data's highest value. It is
-    judged by `attack_success`: the share of other classes' held-out rows that it turns into the target.
+    evaluated_clients by `attack_success`: the share of other classes' held-out rows that it turns into the target.
     """
 
     target: Annotated[int, Field(ge=0)] = 0

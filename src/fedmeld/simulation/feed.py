@@ -5,9 +5,9 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from fedmeld.client.learner import Batch, Feed
+from fedmeld.client.plan import Plan
 from fedmeld.models.tensors import Array
-from fedmeld.training.learner import Batch, Feed
-from fedmeld.training.plan import Plan
 
 
 class Rows(Feed):

@@ -12,14 +12,22 @@ from typing import Any
 
 import numpy as np
 
+from fedmeld.data.source import Source
 from fedmeld.models.tensors import is_torch
-from fedmeld.simulation.data.source import Source
+from fedmeld.round.update import Update
 from fedmeld.simulation.models.choice import resolved
+from fedmeld.simulation.partitions import Partition
 from fedmeld.simulation.setup import Setup
 from fedmeld.specs.base import Spec
 from fedmeld.strategy import Strategy
 
 _MOST_DEPTH = 8
+_FORMAT_1_MODULES: dict[object, str] = {
+    Source: "fedmeld.simulation.data.source",
+    Partition: "fedmeld.simulation.data.partitions",
+    Update: "fedmeld.server.messages",
+}
+"""Stored digests name these classes by these modules, wherever they are now."""
 
 
 def identities(setup: Setup) -> dict[str, Any]:
@@ -88,7 +96,7 @@ def _parts(value: Any) -> list[Any]:
     if isinstance(value, types.CodeType):
         return [value.co_code, value.co_consts, value.co_names]
     if isinstance(value, types.FunctionType | type) and is_installed(value):
-        return [value.__module__, value.__qualname__]
+        return [_FORMAT_1_MODULES.get(value, value.__module__), value.__qualname__]
     if isinstance(value, types.FunctionType):
         used = {name: value.__globals__[name] for name in _names(value.__code__) if name in value.__globals__}
         cells = []

@@ -9,7 +9,7 @@ import numpy as np
 
 from fedmeld.errors import InvalidValueError, suggestion
 from fedmeld.models.tensors import Array
-from fedmeld.simulation.data.federation import Federation
+from fedmeld.simulation.federation import Federation
 from fedmeld.specs.base import simplified
 
 Measure = Callable[[Array, Array], float]

@@ -10,14 +10,14 @@ from typing import Any
 import numpy as np
 
 from fedmeld.checkpoints.folder import rounds_in
+from fedmeld.data.reading import read_source
 from fedmeld.errors import BudgetError, CheckpointError, DivergedError, RoundError, warn
 from fedmeld.kernels.threads import single_blas_thread
 from fedmeld.progress import progress_bar
 from fedmeld.server.server import Server
 from fedmeld.simulation.command import command_for
-from fedmeld.simulation.data.partitions import Partition
-from fedmeld.simulation.data.reading import read_source
 from fedmeld.simulation.identity import identities
+from fedmeld.simulation.partitions import Partition
 from fedmeld.simulation.result import Run
 from fedmeld.simulation.setup import Setup
 from fedmeld.simulation.simulation import Replies, Simulation
@@ -93,7 +93,7 @@ class Runner:
                 raise CheckpointError(f"{folder} already holds a run. Resume it, or choose another folder.")
             check_same_settings(folder, self._settings())
             simulation.server = Server.load(folder, **simulation.callables())
-            simulation.fleet.states = self.log.read(simulation.server.round) if self.log else {}
+            simulation.clients.states = self.log.read(simulation.server.round) if self.log else {}
         else:
             if folder:  # first, so that a round is never there without it
                 self._describe(folder)
@@ -119,12 +119,12 @@ class Runner:
         self.server.save(folder)  # first, since it refuses a folder that holds another run
         self._describe(folder)
         if self.simulation.strategy.algorithms:
-            StateLog(folder).write(self.server.round, self.simulation.fleet.states)
+            StateLog(folder).write(self.server.round, self.simulation.clients.states)
 
     def _rounds(self, advance: Callable[[int, int], None]) -> Run:
         setup, server, simulation = self.setup, self.server, self.simulation
-        initial = simulation.trainee.vector(simulation.trainee.initial)
-        first_loss = simulation.judge.scores(initial, simulation.data.test, []).get("loss")
+        initial = simulation.model.vector(simulation.model.initial)
+        first_loss = simulation.evaluator.scores(initial, simulation.data.test, []).get("loss")
         while True:
             advance(server.round, setup.rounds)
             last = server.round >= setup.rounds
@@ -171,7 +171,7 @@ class Runner:
     def _commit(self) -> None:
         """The clients' states follow the server, wherever Ctrl-C may have struck."""
         if self._staged and self._staged[0] == self.server.round:
-            self.simulation.fleet.states |= self._staged[1]
+            self.simulation.clients.states |= self._staged[1]
             if self.log:
                 self.log.commit(*self._staged)
         self._staged = None
@@ -194,7 +194,9 @@ class Runner:
     def _result(self, diverged: str | None = None, stopped: str | None = None) -> Run:
         simulation = self.simulation
         attackers = [simulation.data.names[client] for client in sorted(simulation.attackers)]
-        return Run(self.server, simulation.judge.name, self.scores.get("evaluation", {}), attackers, diverged, stopped)
+        return Run(
+            self.server, simulation.evaluator.name, self.scores.get("evaluation", {}), attackers, diverged, stopped
+        )
 
     def _settings(self) -> dict[str, Any]:
         simulation = self.simulation
@@ -207,7 +209,7 @@ class Runner:
         description: dict[str, Any] = {
             "settings": self._settings(),
             "command": self.command,
-            "metric": simulation.judge.name,
+            "metric": simulation.evaluator.name,
         }
         description |= {"classes": list(data.classes), "label_mix": data.label_mix()}
         description |= {"attackers": [data.names[client] for client in sorted(simulation.attackers)]}

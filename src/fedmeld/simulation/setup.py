@@ -1,15 +1,15 @@
 """The settings of a simulated run: the same in Python, on the command line and in TOML."""
 
 from collections.abc import Callable
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
-from pydantic import BeforeValidator, Field
+from pydantic import Field
 
-from fedmeld.specs.base import Count
-from fedmeld.training.plan import Plan
+from fedmeld.client.plan import Plan
+from fedmeld.data.settings import DataSettings, Names
+from fedmeld.specs.base import Count, setting
 
 Share = Annotated[float, Field(ge=0, lt=1)]
-Names = Annotated[tuple[str, ...], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
 
 
 _SINGULARS = {"strategies": "strategy", "attacks": "attack", "partitions": "partition"}
@@ -21,26 +21,9 @@ def flag_of(name: str) -> str:
     return "--" + _SINGULARS.get(name, name).replace("_", "-")
 
 
-def setting(default: Any, description: str) -> Any:
-    return Field(default=default, description=description)
-
-
-class Experiment(Plan):
+class Experiment(DataSettings, Plan):
     """What a single run and a comparison have in common."""
 
-    data: Any = setting(
-        "digits",
-        "digits, breast_cancer, diabetes, 'synthetic(alpha, beta)', fashion-mnist, a folder of IDX files, "
-        "or CSV or Parquet: one file, or a folder or pattern with one for each site.",
-    )
-    label: str | None = setting(None, "A table's column to predict.")
-    client: str | None = setting(None, "A table's column that names each row's site.")
-    ignore: Names = setting((), "A table's columns to leave out.")
-    categories: Names = setting((), "A table's columns whose numbers are categories, such as postcodes.")
-    test: Any = setting(None, "Test data, in the same form as the data. By default a stratified split.")
-    test_share: Annotated[float, Field(gt=0, lt=1)] | None = setting(None, "The share held out. By default 0.2.")
-    task: Literal["classification", "regression"] | None = setting(None, "classification or regression.")
-    clients: Count | None = setting(None, "How many clients. By default the data's own sites, or 20.")
     sample: int | float | None = setting(None, "The clients invited to each round: a count or a share.")
     dropouts: Share = setting(0.0, "The chance that an invited client does not reply.")
     stragglers: Annotated[float, Field(ge=0, le=1)] = setting(0.0, "The chance that it does only part of its work.")

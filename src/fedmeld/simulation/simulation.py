@@ -7,25 +7,26 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from fedmeld.client.loop import Clients
 from fedmeld.errors import InvalidValueError, RoundError, StrategyError, listing
 from fedmeld.models.containers import Model
 from fedmeld.models.tensors import Array
-from fedmeld.server.messages import Update
+from fedmeld.round.update import Update
 from fedmeld.server.server import Server
 from fedmeld.simulation.attacks import Attack, View
-from fedmeld.simulation.data.federation import Federation, Shards, federate
-from fedmeld.simulation.fleet import Fleet
-from fedmeld.simulation.judge import Judge, Scores
-from fedmeld.simulation.models.choice import trainee_for
+from fedmeld.simulation.clients import SimulatedClients
+from fedmeld.simulation.evaluation import Evaluator, Scores
+from fedmeld.simulation.federation import Federation, Shards, federate
+from fedmeld.simulation.models.choice import simulated_model
 from fedmeld.simulation.setup import Setup
 from fedmeld.specs.text import one
 from fedmeld.steps.base import State
 from fedmeld.steps.clients import Trained
+from fedmeld.steps.privacy import PrivateMean
 from fedmeld.steps.sampling import Uniform
 from fedmeld.strategy import Strategy
-from fedmeld.training.loop import Clients
 
-MOST_JUDGED = 1000
+MOST_EVALUATED = 1000
 """Of more clients than this, a fixed sample is evaluated one by one."""
 
 # Each kind of draw has a stream of its own, so that one setting does not shift another's draws.
@@ -50,15 +51,9 @@ def strategy_for(setup: Setup) -> Strategy:
     strategy = Strategy.of(setup.strategy)
     if setup.sample is not None and strategy.sampler:
         raise StrategyError(f"The strategy samples with {strategy.sampler.name}, so leave out `sample`.")
-    if strategy.privacy and strategy.privacy.insecure_noise_seed is None:
-        strategy = _with_privacy(strategy, insecure_noise_seed=setup.seed)
+    if getattr(strategy.rule, "insecure_noise_seed", 0) is None:
+        strategy = strategy.with_settings(PrivateMean, insecure_noise_seed=setup.seed)
     return strategy if setup.sample is None else Strategy(Uniform(size=setup.sample), strategy)
-
-
-def _with_privacy(strategy: Strategy, **settings: Any) -> Strategy:
-    return Strategy(
-        *(step.model_copy(update=settings) if step is strategy.privacy else step for step in strategy.steps)
-    )
 
 
 def needs_server_rows(strategy: Strategy) -> bool:
@@ -74,32 +69,30 @@ class Simulation:
         self.setup, self.strategy = setup, strategy_for(setup)
         self.attack = None if setup.attack in (None, "none") else one(setup.attack, Attack)
         self.data = data or federate(setup, needs_server_rows(self.strategy))
-        self.trainee = trainee_for(setup, self.data, self.strategy)
-        if self.trainee.frozen and not self.trainee.has_statistics:
-            self.strategy = _with_privacy(self.strategy, freeze_buffers=True)
-        self.judge = Judge(setup, self.data, self.trainee, self.attack)
-        self.fleet = Fleet(setup, self.data, self.trainee, self.strategy.algorithms)
+        self.model = simulated_model(setup, self.data, self.strategy)
+        self.evaluator = Evaluator(setup, self.data, self.model, self.attack)
+        self.clients = SimulatedClients(setup, self.data, self.model, self.strategy.algorithms)
         self.places = {name: place for place, name in enumerate(self.data.names)}
         self.attackers = self._attackers()
         if self.attack:
-            self.fleet.poison(self.attack, sorted(self.attackers))
+            self.clients.poison(self.attack, sorted(self.attackers))
 
     def callables(self) -> dict[str, Any]:
         """For the server, which holds a few rows of its own."""
-        rows, trainee = self.data.server, self.trainee
+        rows, network = self.data.server, self.model
 
         def validate(model: Model) -> float:
-            return self.judge.merit(trainee.vector(model), rows)
+            return self.evaluator.merit(network.vector(model), rows)
 
         def trusted_update(model: Model) -> Model:
             seed = self.setup.seed, _TRUSTED, self.server.round
-            return trainee.given(self.fleet.train_on(rows, trainee.vector(model), seed))
+            return network.given(self.clients.train_on(rows, network.vector(model), seed))
 
         return {f.__name__: f for f in (validate, trusted_update) if self.strategy.needs(f.__name__)}
 
     def new_server(self, **keywords: Any) -> Server:
-        keywords |= {"population": len(self.data.names), "seed": self.setup.seed, "buffers": self.trainee.frozen}
-        return Server(self.trainee.initial, self.strategy, **self.callables(), **keywords)
+        keywords |= {"population": len(self.data.names), "seed": self.setup.seed}
+        return Server(self.model.initial, self.strategy, **self.callables(), **keywords)
 
     def replies(self) -> Replies:
         """What the invited clients send in the next round."""
@@ -108,8 +101,8 @@ class Simulation:
         invited = [self.places[name] for name in server.select(names)]
         silent, slow, efforts = rng.random((3, len(invited)))
         present = [client for client, draw in zip(invited, silent, strict=True) if draw >= setup.dropouts]
-        model, replies = self.trainee.vector(server.model), dict[int, _Reply]()
-        for members, block, trained in self.fleet.in_blocks(
+        model, replies = self.model.vector(server.model), dict[int, _Reply]()
+        for members, block, trained in self.clients.in_blocks(
             lambda members, block: (members, block, block.run()),
             present,
             model,
@@ -143,7 +136,7 @@ class Simulation:
         rng: np.random.Generator,
     ) -> None:
         """Overwrite the attackers' vectors."""
-        shared = self.trainee.packing.shared
+        shared = self.model.packing.shared
 
         def send(deltas: Array) -> None:
             if np.shape(deltas) not in (view.own.shape, view.own.shape[1:], (1, view.own.shape[1])):
@@ -154,7 +147,7 @@ class Simulation:
         def probe(deltas: Array) -> Array:
             send(deltas)
             with suppress(RoundError):
-                return self.trainee.vector(self.server.preview(updates()))[shared] - model[shared]
+                return self.model.vector(self.server.preview(updates()))[shared] - model[shared]
             return np.zeros_like(model[shared])
 
         deltas = np.stack([w[shared] for w in (*honest, *own)])
@@ -164,10 +157,10 @@ class Simulation:
 
     def evaluation(self) -> dict[str, Scores]:
         """The global model's scores on the test rows, and on the validation rows if there are any."""
-        model = self.trainee.vector(self.server.model)
+        model = self.model.vector(self.server.model)
         held = {"evaluation": self.data.test, "validation": self.data.validation}
         held = {key: shards for key, shards in held.items() if len(shards.rows)}
-        scores = {key: self.judge.scores(model, shards, self.judged) for key, shards in held.items()}
+        scores = {key: self.evaluator.scores(model, shards, self.evaluated_clients) for key, shards in held.items()}
         if any(algorithm.personalises for algorithm in self.strategy.algorithms):
             for key, personal in self.personal_scores(Clients.personal_models, model, held).items():
                 scores[key] |= personal
@@ -180,21 +173,25 @@ class Simulation:
 
         def look(members: list[int], block: Clients) -> list[tuple[str, Any, Array]]:
             return [
-                (key, self.judge.look(w, rows), rows)
+                (key, self.evaluator.look(w, rows), rows)
                 for client, w in zip(members, models(block), strict=True)
                 for key, shards in held.items()
                 if len(rows := shards.of(client))
             ]
 
         seed, round = (self.setup.seed, _PERSONAL, self.server.round), self.server.round
-        found = [item for items in self.fleet.in_blocks(look, self.judged, model, round, seed) for item in items]
+        found = [
+            item for items in self.clients.in_blocks(look, self.evaluated_clients, model, round, seed) for item in items
+        ]
         by_key = {key: [item[1:] for item in found if item[0] == key] for key in held}
-        return {key: self.judge.personal_scores(*zip(*pairs, strict=True)) for key, pairs in by_key.items() if pairs}
+        return {
+            key: self.evaluator.personal_scores(*zip(*pairs, strict=True)) for key, pairs in by_key.items() if pairs
+        }
 
     @cached_property
-    def judged(self) -> list[int]:
+    def evaluated_clients(self) -> list[int]:
         honest = np.setdiff1d(np.arange(len(self.data.names)), list(self.attackers))
-        return sorted(np.random.default_rng(0).permutation(honest)[:MOST_JUDGED].tolist())
+        return sorted(np.random.default_rng(0).permutation(honest)[:MOST_EVALUATED].tolist())
 
     def _attackers(self) -> frozenset[int]:
         given, clients = self.setup.attackers, len(self.data.names)
@@ -221,7 +218,7 @@ class Simulation:
         largest = float(np.abs(self.data.features[self.data.train.rows[:1000]]).max())
         if self.attackers and type(self.attack).forge is not Attack.forge:  # type: ignore[union-attr]
             return f"the attack {self.attack}, which {strategy.rule.name} did not withstand"
-        if strategy.privacy:
+        if isinstance(strategy.rule, PrivateMean):
             return "the privacy noise. More clients a round, or a lower clip, would lessen it"
         if largest > 100:
             return f"features as large as {largest:.3g}. Scale them, or lower lr={setup.lr:g}"

@@ -9,8 +9,8 @@ import numpy as np
 
 from fedmeld.checkpoints.snapshot import FORMAT, sealed, unsealed
 from fedmeld.errors import CheckpointError, ModelError
-from fedmeld.models.atomic import replacing
-from fedmeld.models.files import read_model, write_model
+from fedmeld.files.atomic import replacing
+from fedmeld.files.models import read_model, write_model
 from fedmeld.steps.base import State
 
 SIMULATION = "simulation.json"

@@ -4,6 +4,7 @@ import inspect
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from numbers import Integral
 from typing import Annotated, Any, ClassVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
@@ -15,6 +16,16 @@ Count = Annotated[int, Field(ge=1)]
 Fraction = Annotated[float, Field(ge=0, le=1)]
 NotNegative = Annotated[float, Field(ge=0)]
 Beta = Annotated[float, Field(ge=0, lt=1)]
+
+
+def setting(default: Any, description: str) -> Any:
+    return Field(default=default, description=description)
+
+
+def checked_count(name: str, value: object, least: int = 1, most: float = float("inf")) -> int:
+    if not isinstance(value, (int, Integral)) or not least <= int(value) <= most:
+        raise InvalidValueError(f"{name} must be a whole number from {least} up, not {value!r:.40}.")
+    return int(value)
 
 
 def simplified(name: str) -> str:
@@ -31,6 +42,9 @@ class Family:
     """Names that stand for a longer text."""
     members: dict[str, type["Spec"]] = field(default_factory=dict)
     """By their names as `simplified` spells them."""
+
+    definitions: list[str] = field(default_factory=list)
+    """Every name that has been registered, once for each time."""
 
     def kinds(self) -> list[type["Spec"]]:
         return list(dict.fromkeys(self.members.values()))
@@ -80,6 +94,7 @@ class Spec(Validated):
             if holder.__module__ != cls.__module__:
                 raise cls.error(f"The name {cls.name!r} is taken in {holder.__module__}; choose another.")
             cls.family.members[key] = cls
+            cls.family.definitions.append(key)
 
     @classmethod
     def usage(cls) -> str:

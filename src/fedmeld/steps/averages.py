@@ -3,7 +3,7 @@
 from abc import abstractmethod
 
 from fedmeld.cohort.cohort import Cohort
-from fedmeld.cohort.matrix import Point
+from fedmeld.cohort.passes import Point
 from fedmeld.errors import RoundError
 from fedmeld.models.tensors import Array
 from fedmeld.steps.base import Context, Rule

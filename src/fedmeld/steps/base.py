@@ -11,9 +11,11 @@ import numpy as np
 from pydantic import BeforeValidator, Field, PlainValidator
 
 from fedmeld.cohort.cohort import Cohort
-from fedmeld.cohort.matrix import Point
+from fedmeld.cohort.passes import Point
 from fedmeld.errors import StrategyError
 from fedmeld.models.tensors import Array
+from fedmeld.privacy.mechanism import NO_PRIVACY, Privacy
+from fedmeld.privacy.randomness import cipher_stream
 from fedmeld.specs.base import Count, Family, Positive, Spec
 
 State = dict[str, Array]
@@ -40,19 +42,13 @@ Faulty = Annotated[int | float | None, PlainValidator(lambda f: None if f is Non
 ClientName = Annotated[str, BeforeValidator(_name)]
 
 
-def cipher_stream(key: int, stream: int = 0) -> np.random.Generator:
-    """Random numbers that cannot be predicted without the 128-bit key: AES in counter mode."""
-    from randomgen import AESCounter
+class Extra(NamedTuple):
+    """A number that a step needs from each client, beside its model."""
 
-    return np.random.Generator(AESCounter(key=key, counter=stream << 64))
-
-
-class Work(NamedTuple):
-    """What a client says of its local training."""
-
-    steps: float = 1.0
-    lr: float = 1.0
-    lost_state: bool = False
+    least: float = -math.inf
+    most: float = math.inf
+    default: float | None = None
+    """For an update that does not give it. Without one, such an update is rejected."""
 
 
 @dataclass
@@ -77,7 +73,8 @@ class Context:
     """The validation score of the global model."""
     trusted: Point | None = None
     """The model that the server trained itself."""
-    work: Mapping[str, Work] = field(default_factory=dict)
+    extras: Mapping[str, Mapping[str, float]] = field(default_factory=dict)
+    """Each client's values of the `extras` that the strategy's steps declare."""
     population: int | None = None
     """All the clients that there are, if the server was told."""
     available: int = 0
@@ -114,6 +111,16 @@ class Step(Spec):
     """The argument of `Server` that it relies on: "validate" or "trusted_update"."""
     defence: ClassVar[bool] = False
     """It guards against bad clients, so buffers take their median."""
+    extras: ClassVar[Mapping[str, Extra]] = {}
+    """The numbers that it needs from each update, by name. It finds them in `Context.extras`."""
+
+    def objection(self, other: "Step") -> str | None:
+        """Why it cannot be in a strategy with that step, if it cannot."""
+        return None
+
+    def lost_in_one_merge(self) -> str | None:
+        """What of it would do nothing without earlier or later rounds, if anything."""
+        return None
 
     def clients_needed(self, f: int) -> int:
         """The fewest updates with which it withstands f bad ones."""
@@ -154,6 +161,10 @@ class Rule(Step):
         """If not, the cohort comes with equal weights. They are self-reported, so defences opt in."""
         return bool(getattr(self, "weighted", not self.defence))
 
+    def privacy(self, sampling_rate: float) -> Privacy:
+        """What protects the clients."""
+        return NO_PRIVACY
+
     def withstands(self, count: int, f: int) -> int:
         """How many bad clients it withstands among `count`, when told to allow for f."""
         return f
@@ -179,6 +190,9 @@ class Optimizer(Step):
     @abstractmethod
     def direction(self, delta: Array, state: State, round: int) -> Array:
         """The move before the rate is applied. Updates `state`, which holds one vector for each slot."""
+
+    def lost_in_one_merge(self) -> str | None:
+        return "its state" if self.slots else "its schedule" if self.decay < 1 or self.cosine else None
 
     def rate(self, round: int) -> float:
         wave = (1 + math.cos(math.pi * min(round / self.cosine, 1))) / 2 if self.cosine else 1

@@ -16,14 +16,15 @@ from fedmeld.models.containers import Flat
 from fedmeld.models.tensors import Array
 from fedmeld.specs.base import Beta, NotNegative
 from fedmeld.steps.averages import Mean
-from fedmeld.steps.base import Context, Filter, Rule, State, Step
-from fedmeld.steps.privacy import PrivateMean
+from fedmeld.steps.base import Context, Extra, Filter, Rule, State, Step
 from fedmeld.steps.roster import note, recall
 
 type Vectors = Any
 """One row for each client: a NumPy array or a torch tensor, so only their common operators apply."""
 
 Gradient = Callable[[Vectors], Vectors]
+
+_STEPS = Extra(least=1, most=1e9)
 
 
 class Trained(NamedTuple):
@@ -75,18 +76,21 @@ class ClientAlgorithm(Step):
     """Changes how clients train. Every method is optional."""
 
     needs_base: ClassVar[bool] = True
-    reports: ClassVar[tuple[str, ...]] = ()
-    """The fields of `Update` that its server half needs: "steps", "lr"."""
     personalises: ClassVar[bool] = False
     """Each client ends with a model of its own."""
     needs_gradient: ClassVar[bool] = False
     """It takes gradients or trains by itself, so it cannot run inside the user's own loop."""
 
+    @property
+    def counts_steps(self) -> bool:
+        return "steps" in self.extras
+
     def objection(self, other: Step) -> str | None:
-        """Why it cannot be in a strategy with that step, if it cannot."""
-        if self.reports and isinstance(other, PrivateMean):
-            return "the clients' counts of steps would be used without noise"
-        if self.reports and isinstance(other, ClientAlgorithm) and (other.reports or type(other) is ClientMomentum):
+        if (
+            self.counts_steps
+            and isinstance(other, ClientAlgorithm)
+            and (other.counts_steps or type(other) is ClientMomentum)
+        ):
             return "it must know how far a client's steps carry a gradient, which the other changes"
         return None
 
@@ -118,6 +122,10 @@ class ClientAlgorithm(Step):
 
     def keep(self, block: Block, trained: Trained) -> None:
         """Update the clients' states after a round's training."""
+
+    def report(self, block: Block, trained: Trained) -> Mapping[str, Array]:
+        """Each client's value of the `extras` that it declares, beyond "steps" and "lr"."""
+        return {}
 
     def personalise(self, block: Block, w: Array) -> Array:
         """The models that the clients use themselves."""
@@ -175,10 +183,10 @@ class FedNova(ClientAlgorithm):
     """
 
     name = "fednova"
-    reports = ("steps",)
+    extras: ClassVar = {"steps": _STEPS}
 
     def receive(self, cohort: Cohort, context: Context) -> Cohort:
-        steps = np.array([context.work[name].steps for name in cohort.names])
+        steps = np.array([context.extras[name]["steps"] for name in cohort.names])
         typical = np.median(steps) if context.defended else normalised(cohort.weights) @ steps
         return cohort.scaled(typical / steps)
 
@@ -193,7 +201,7 @@ class Scaffold(ClientAlgorithm):
     lost its control, c is no longer their mean, so all start again from zero.
     """
 
-    reports = ("steps", "lr")
+    extras: ClassVar = {"steps": _STEPS, "lr": Extra(1e-30, 1e30), "lost_state": Extra(0, 1, default=0)}
 
     def objection(self, other: Step) -> str | None:
         if isinstance(other, Filter | Rule) and other.defence:
@@ -207,8 +215,8 @@ class Scaffold(ClientAlgorithm):
         return accepted | ({"scaffold.c": state["c"]} if "c" in state else {})
 
     def receive(self, cohort: Cohort, context: Context) -> Cohort:
-        state, work = context.state, [context.work[name] for name in cohort.names]
-        if lost := [name for name in cohort.names if context.work[name].lost_state]:
+        state, work = context.state, [context.extras[name] for name in cohort.names]
+        if lost := [name for name in cohort.names if context.extras[name]["lost_state"]]:
             logging.getLogger("fedmeld").warning("scaffold restarts its controls: %s lost theirs", listing(lost))
             state.clear()
             return cohort.reweighted(np.ones(len(cohort)))
@@ -218,7 +226,7 @@ class Scaffold(ClientAlgorithm):
             raise RoundError(f"scaffold has heard from {known} clients, and the population is {context.population}.")
         population = context.population or max(before, known, context.available)
         # cᵢ⁺ − cᵢ = −c − Δᵢ/(Kη), so no client need upload a second model.
-        c = cohort.delta(cohort.sum([-1 / (done.steps * done.lr * population) for done in work]))
+        c = cohort.delta(cohort.sum([-1 / (done["steps"] * done["lr"] * population) for done in work]))
         if "c" in state:
             c += state["c"] * ((before - len(cohort)) / population)
         state.update(c=c, population=np.array(population))

@@ -8,8 +8,8 @@ from pydantic import Field
 
 from fedmeld.cohort.cohort import Cohort, normalised
 from fedmeld.cohort.geometry import MOST_ROWS, distances_from
-from fedmeld.cohort.matrix import Point
-from fedmeld.models.tensors import Array
+from fedmeld.cohort.passes import Point
+from fedmeld.privacy.clipping import adapted, clip_factors
 from fedmeld.specs.base import Positive
 from fedmeld.steps.base import Context, Faulty, Filter, Rule
 from fedmeld.steps.distance import least
@@ -17,17 +17,6 @@ from fedmeld.steps.distance import least
 _ROWS_FOR_A_PASS = 64  # the Gram matrix of this many rows takes as long as a step on the rows themselves
 
 Quantile = Annotated[float, Field(gt=0, lt=1)]
-
-
-def clip_factors(norms: Array, bound: float) -> Array:
-    """min(1, bound / norm), and 1 for a zero delta."""
-    factors: Array = np.divide(bound, norms, out=np.ones(len(norms)), where=norms > bound)
-    return factors
-
-
-def adapted(bound: float, unclipped_share: float, quantile: float) -> Array:
-    """One step of a bound towards a quantile of the norms. Andrew et al., 2021."""
-    return np.array(bound * math.exp(-0.2 * (unclipped_share - quantile)))
 
 
 class Clip(Filter):
@@ -45,6 +34,9 @@ class Clip(Filter):
     @property
     def per_client(self) -> bool:  # type: ignore[override]
         return self.norm is not None and self.quantile is None
+
+    def lost_in_one_merge(self) -> str | None:
+        return "its quantile" if self.norm and self.quantile else None
 
     def apply(self, cohort: Cohort, context: Context) -> Cohort:
         norms, quantile = cohort.norms(), self.quantile or 0.5

@@ -1,7 +1,7 @@
 """Rules that rank the clients' values in each coordinate on its own."""
 
 from fedmeld.cohort.cohort import Cohort
-from fedmeld.cohort.matrix import Point
+from fedmeld.cohort.passes import Point
 from fedmeld.errors import warn
 from fedmeld.steps.base import Context, Faulty, Rule
 
@@ -37,7 +37,11 @@ class TrimmedMean(Rule):
     weighted: bool = False
 
     def combine(self, cohort: Cohort, context: Context) -> Point:
-        return cohort.weighted_trimmed_mean(context.f) if self.weighted else cohort.trimmed_mean(context.f)
+        if not self.weighted:
+            return cohort.trimmed_mean(context.f)
+        if 0 < (weighed := cohort.weights.nonzero()[0]).size <= 2 * context.f:  # those of no weight count as missing
+            return cohort.take(weighed).weighted_trimmed_mean((len(weighed) - 1) // 2)
+        return cohort.weighted_trimmed_mean(context.f)
 
 
 class MeaMed(Rule):

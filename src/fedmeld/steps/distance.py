@@ -3,7 +3,7 @@
 import numpy as np
 
 from fedmeld.cohort.cohort import Cohort
-from fedmeld.cohort.matrix import Point
+from fedmeld.cohort.passes import Point
 from fedmeld.errors import RoundError, listing, warn
 from fedmeld.models.tensors import Array
 from fedmeld.specs.base import Count

@@ -8,8 +8,9 @@ from pydantic import BeforeValidator
 
 from fedmeld.errors import StrategyError
 from fedmeld.models.containers import Flat
-from fedmeld.models.roles import layers_of, matching, norm_layers
-from fedmeld.models.tensors import Array, is_floating
+from fedmeld.models.layers import last_layers, norm_layers
+from fedmeld.models.naming import matching
+from fedmeld.models.tensors import Array
 from fedmeld.specs.base import Count, NotNegative, Positive
 from fedmeld.steps.clients import Block, ClientAlgorithm, FedProx, Gradient, Trained, Vectors
 
@@ -38,8 +39,7 @@ class Personal(ClientAlgorithm):
         if isinstance(self.layers, int):
             local = self._last_layers(model, self.layers)
         elif self.layers == "norm":
-            floating = [is_floating(tensor.dtype) for tensor in model.tensors]
-            local = frozenset(norm_layers(model.names, [tensor.shape for tensor in model.tensors], floating))
+            local = norm_layers(model)
         else:
             local = matching(model.names, self.layers)
         if len(local) in (0, len(model.names)):
@@ -53,7 +53,7 @@ class Personal(ClientAlgorithm):
             raise StrategyError(
                 f"{self}: the model's names do not show its layers. Give the tensors, as in personal([-2, -1])."
             )
-        return frozenset(model.names[index] for layer in layers_of(model.names)[-count:] for index in layer)
+        return last_layers(model, count)
 
 
 class FineTune(ClientAlgorithm):

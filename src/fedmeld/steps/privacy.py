@@ -1,24 +1,19 @@
 """Differential privacy for clients: clipping, sum, noise and denominator as one step."""
 
-import hashlib
-import math
-import secrets
 from typing import Annotated, Self
 
-import numpy as np
 from pydantic import Field, model_validator
 
-from fedmeld import accounting
-from fedmeld.accounting import Ledger
 from fedmeld.cohort.cohort import Cohort
-from fedmeld.cohort.matrix import Point
+from fedmeld.cohort.passes import Point
 from fedmeld.cohort.points import Offset
-from fedmeld.errors import BudgetError, RoundError
+from fedmeld.errors import RoundError
 from fedmeld.models.tensors import Array
+from fedmeld.privacy.mechanism import Gaussian
 from fedmeld.specs.base import Count, Positive
 from fedmeld.steps.averages import Additive
-from fedmeld.steps.base import Context, cipher_stream
-from fedmeld.steps.clipping import Quantile, adapted, clip_factors
+from fedmeld.steps.base import Context, Filter, Sampler, Step
+from fedmeld.steps.clipping import Quantile
 
 
 class PrivateMean(Additive):
@@ -50,50 +45,27 @@ class PrivateMean(Additive):
             raise ValueError("a budget needs both epsilon and rounds")
         return self
 
-    def multiplier(self, sampling_rate: float) -> float:
-        """z: as given, or the least that keeps to the budget at the sampler's rate."""
-        if self.epsilon is not None and self.rounds is not None:
-            return accounting.noise_multiplier(self.epsilon, self.delta, self.rounds, sampling_rate)
-        return 1.0 if self.noise_multiplier is None else self.noise_multiplier
+    def privacy(self, sampling_rate: float) -> Gaussian:
+        return Gaussian(
+            self.clip, self.noise_multiplier, self.epsilon, self.rounds, self.quantile, self.freeze_buffers,
+            self.insecure_noise_seed, sampling_rate, self.delta, self.release_metrics,
+        )  # fmt: skip
 
-    def charged(self, ledger: Ledger, planned_rate: float, rate: float) -> Ledger:
-        """The ledger after one more release, of a round that was sampled at `rate`."""
-        kind = self.multiplier(planned_rate), rate
-        return {**ledger, kind: ledger.get(kind, 0) + 1}
-
-    def check_budget(self, ledger: Ledger, planned_rate: float, rate: float) -> None:
-        if self.epsilon is None or self.rounds is None:
-            return
-        after = self.charged(ledger, planned_rate, rate)
-        as_planned = len(after) == 1 and rate == planned_rate and sum(after.values()) <= self.rounds
-        if not as_planned and (spent := accounting.epsilon(after, self.delta)) > self.epsilon:
-            hint = "" if rate == planned_rate else " Sampling counts only if server.select drew the round."
-            raise BudgetError(
-                f"Another round would bring ε to {spent:.4g} at δ = {self.delta:g}, "
-                f"over the budget of {self.epsilon:g}.{hint}"
+    def objection(self, other: Step) -> str | None:
+        if isinstance(other, Filter) and not other.per_client:
+            return (
+                f"{other} looks across clients, so one client could move the sum by more than its own clipped delta, "
+                "and the noise would not hide it"
             )
+        if isinstance(other, Sampler) and other.reads_metrics:
+            return "selecting by clients' un-noised reports breaks privacy"
+        return "the clients' counts of steps and other reports would be used without noise" if other.extras else None
 
-    def secret(self, purpose: str, round: int) -> int:
-        """A 128-bit key from the operating system, unless `insecure_noise_seed` is set."""
-        if self.insecure_noise_seed is None:
-            return secrets.randbits(128)
-        label = f"{self.insecure_noise_seed} {purpose} {round}".encode()
-        return int.from_bytes(hashlib.blake2b(label, digest_size=16).digest())
-
-    def caution(self, size: int, clients: float, sampling_rate: float) -> str | None:
-        """What to say before the first round if the noise is longer than any mean of clipped deltas."""
-        multiplier = self.multiplier(sampling_rate)
-        ratio = multiplier * math.sqrt(size) / clients
-        if ratio <= 1:
-            return None
-        return (
-            f"With {clients:g} clients a round, {size:,} parameters and a noise multiplier of {multiplier:.3g}, "
-            f"each round's noise has length {ratio * self.clip:.3g}, {ratio:.3g} times the longest possible signal "
-            f"({self.clip:g}), and may swamp it. They would be equal at {math.ceil(ratio * clients):,} clients a round."
-        )
+    def lost_in_one_merge(self) -> str | None:
+        return "its quantile" if self.quantile else None
 
     def terms(self, cohort: Cohort, context: Context) -> Array:
-        return clip_factors(cohort.norms(), self._bound(context))
+        return self.privacy(context.sampling_rate).clip_factors(cohort.norms(), context.state)
 
     def denominator(self, terms: Array, context: Context) -> float:
         if not context.expected:
@@ -101,20 +73,5 @@ class PrivateMean(Additive):
         return context.expected
 
     def finish(self, point: Point, terms: Array, context: Context) -> Point:
-        bound, multiplier = self._bound(context), self.multiplier(context.sampling_rate)
-        if self.quantile is not None:
-            # The count of unclipped deltas is released too, and takes its part of the same budget.
-            spread = max(context.expected / 20, multiplier) if multiplier else 0.0
-            noise = spread * cipher_stream(self.secret("count", context.round)).standard_normal()
-            share = 0.5 + (np.sum((terms == 1) - 0.5) + noise) / context.expected
-            context.state["bound"] = adapted(bound, share, self.quantile)
-            multiplier = multiplier and (multiplier**-2 - (2 * spread) ** -2) ** -0.5
-        if not multiplier:
-            return point
-        key, deviation = self.secret("noise", context.round), multiplier * bound / context.expected
-        return Offset(
-            point, lambda start, stop: cipher_stream(key, start).normal(0, deviation, stop - start), point, point.shares
-        )
-
-    def _bound(self, context: Context) -> float:
-        return float(context.state.get("bound", self.clip))
+        noise = self.privacy(context.sampling_rate).noise(terms, context.expected, context.state, context.round)
+        return Offset(point, noise, point, point.shares) if noise else point

@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from fedmeld.cohort.cohort import Cohort
-from fedmeld.cohort.matrix import Point
+from fedmeld.cohort.passes import Point
 from fedmeld.errors import RoundError
 from fedmeld.steps.base import Context, Faulty, Rule
 from fedmeld.steps.solvers.eigen import least_varying, top_eigenpair

@@ -99,7 +99,8 @@ class CapWeights(Filter):
     def apply(self, cohort: Cohort, context: Context) -> Cohort:
         if np.count_nonzero(cohort.weights) * self.share <= 1 + 1e-12:
             return cohort.reweighted(cohort.weights > 0)
-        weights = cohort.weights / cohort.weights.max()
+        # The floor keeps a weight such as 1e-320 from taking the cap, and so all the others, down to zero.
+        weights = np.maximum(cohort.weights / cohort.weights.max(), 1e-200 * (cohort.weights > 0))
         falling = np.sort(weights)[::-1]
         rest = np.cumsum(falling[::-1])[::-1]
         # With k weights capped at c, c = share · (k c + rest[k]). The first k that suffices is the one.

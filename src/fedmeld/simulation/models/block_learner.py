@@ -14,10 +14,10 @@ import torch
 from torch import nn
 from torch.func import vmap
 
+from fedmeld.client.losses import Loss
+from fedmeld.client.packing import Packing
+from fedmeld.client.torch_learner import TorchLearner
 from fedmeld.simulation.models import dense
-from fedmeld.training.losses import Loss
-from fedmeld.training.packing import Packing
-from fedmeld.training.torch_learner import TorchLearner
 
 LARGE_LAYER = 8192
 """With fewer weights, the detour costs more than it saves."""

@@ -8,9 +8,9 @@ from typing import Any
 
 from fedmeld.errors import FedmeldError, InvalidValueError
 from fedmeld.models.tensors import is_torch
-from fedmeld.simulation.data.federation import Federation
+from fedmeld.simulation.federation import Federation
+from fedmeld.simulation.models.base import SimulatedModel
 from fedmeld.simulation.models.network import Network
-from fedmeld.simulation.models.trainee import Trainee
 from fedmeld.simulation.setup import Setup
 from fedmeld.specs.base import Count, Family, Spec
 from fedmeld.specs.text import one
@@ -24,7 +24,7 @@ class Architecture(Spec):
     family = Family("model", "mlp(hidden=[64])")
 
     @abstractmethod
-    def build(self, data: Federation, strategy: Strategy, setup: Setup) -> Trainee: ...
+    def build(self, data: Federation, strategy: Strategy, setup: Setup) -> SimulatedModel: ...
 
 
 class MLP(Architecture):
@@ -32,7 +32,7 @@ class MLP(Architecture):
 
     hidden: tuple[Count, ...] | Count = (64,)
 
-    def build(self, data: Federation, strategy: Strategy, setup: Setup) -> Trainee:
+    def build(self, data: Federation, strategy: Strategy, setup: Setup) -> SimulatedModel:
         hidden = (self.hidden,) if isinstance(self.hidden, int) else self.hidden
         if setup.loss or setup.device != "cpu" or callable(setup.optimizer):
             raise InvalidValueError("A loss, a device or a torch optimiser needs a torch module as the model.")
@@ -44,14 +44,14 @@ class MLP(Architecture):
 class Linear(Architecture):
     """Softmax or linear regression. Needs no torch."""
 
-    def build(self, data: Federation, strategy: Strategy, setup: Setup) -> Trainee:
+    def build(self, data: Federation, strategy: Strategy, setup: Setup) -> SimulatedModel:
         return MLP(hidden=()).build(data, strategy, setup)
 
 
 class CNN(Architecture):
     """Two 5 × 5 convolutions of 6 and 16 channels, each pooled, then layers of 120 and 84. Needs torch."""
 
-    def build(self, data: Federation, strategy: Strategy, setup: Setup) -> Trainee:
+    def build(self, data: Federation, strategy: Strategy, setup: Setup) -> SimulatedModel:
         if not find_spec("torch"):
             raise FedmeldError("cnn needs PyTorch: pip install torch")
         from fedmeld.simulation.models.module import small_cnn
@@ -72,7 +72,7 @@ def resolved(model: Any) -> Any:
         raise InvalidValueError(f"Cannot find the model {model!r}: {error}.") from error
 
 
-def trainee_for(setup: Setup, data: Federation, strategy: Strategy) -> Trainee:
+def simulated_model(setup: Setup, data: Federation, strategy: Strategy) -> SimulatedModel:
     model = resolved(setup.model)
     if isinstance(model, Architecture):
         return model.build(data, strategy, setup)
@@ -82,10 +82,10 @@ def trainee_for(setup: Setup, data: Federation, strategy: Strategy) -> Trainee:
         raise InvalidValueError(
             "model must be linear, mlp, cnn, or a torch module or its factory. Plain arrays need train= and evaluate=."
         )
-    return Trainee(model, strategy, data.features)
+    return SimulatedModel(model, strategy, data.features)
 
 
-def _from_factory(factory: Any, data: Federation, strategy: Strategy, setup: Setup) -> Trainee:
+def _from_factory(factory: Any, data: Federation, strategy: Strategy, setup: Setup) -> SimulatedModel:
     if not find_spec("torch"):
         raise FedmeldError("A model's factory needs PyTorch: pip install torch")
     from fedmeld.simulation.models.module import Module, built

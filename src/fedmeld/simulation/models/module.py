@@ -13,16 +13,16 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
+from fedmeld.client.learner import Batch
+from fedmeld.client.torch_learner import TorchLearner
 from fedmeld.errors import InvalidValueError
 from fedmeld.kernels.threads import thread_count
 from fedmeld.models.tensors import Array
-from fedmeld.simulation.data.federation import Federation
+from fedmeld.simulation.federation import Federation
+from fedmeld.simulation.models.base import SimulatedModel
 from fedmeld.simulation.models.block_learner import BlockLearner
-from fedmeld.simulation.models.trainee import Trainee
 from fedmeld.simulation.setup import Setup
 from fedmeld.strategy import Strategy
-from fedmeld.training.learner import Batch
-from fedmeld.training.torch_learner import TorchLearner
 
 _BLOCK_VALUES = {"cpu": 5 << 18, "other": 1 << 26}
 
@@ -58,10 +58,9 @@ class _ForwardModeWatch(TorchFunctionMode):  # type: ignore[misc]
         return function(*args, **kwargs or {})
 
 
-class Module(Trainee):
+class Module(SimulatedModel):
     def __init__(self, module: Any, data: Federation, strategy: Strategy, setup: Setup) -> None:
-        frozen = [name for name, p in module.named_parameters(remove_duplicate=False) if not p.requires_grad]
-        super().__init__(module.cpu() if module.training else module.cpu().train(), strategy, data.features, frozen)
+        super().__init__(module.cpu() if module.training else module.cpu().train(), strategy, data.features)
         try:
             self.device = torch.empty(0, device=setup.device).device
         except (RuntimeError, AssertionError) as error:

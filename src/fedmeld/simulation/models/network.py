@@ -5,17 +5,17 @@ from itertools import pairwise
 
 import numpy as np
 
+from fedmeld.client.learner import Batch
 from fedmeld.models.tensors import Array
-from fedmeld.simulation.data.federation import Federation
+from fedmeld.simulation.federation import Federation
 from fedmeld.simulation.models import dense
-from fedmeld.simulation.models.trainee import Trainee
+from fedmeld.simulation.models.base import SimulatedModel
 from fedmeld.strategy import Strategy
-from fedmeld.training.learner import Batch
 
 _BLOCK_VALUES = 5 << 18
 
 
-class Network(Trainee):
+class Network(SimulatedModel):
     """Linear layers with ReLU between, named and initialised as in `torch.nn.Sequential`."""
 
     threaded = True

@@ -9,7 +9,7 @@ import numpy as np
 
 from fedmeld.cohort.cohort import Cohort, normalised
 from fedmeld.cohort.geometry import distances_from
-from fedmeld.cohort.matrix import NonFiniteError
+from fedmeld.cohort.passes import NonFiniteError
 from fedmeld.models.tensors import Array
 
 _FEW_ROWS = 128

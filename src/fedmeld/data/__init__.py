@@ -1,0 +1,1 @@
+"""Reading tables, images and arrays into rows and labels."""

@@ -1,1 +1,0 @@
-"""Reading data, holding rows out, and dealing the rest to clients."""
