@@ -193,7 +193,7 @@ for size in (500_000, 25_000_000):
     for k, name in enumerate(names):
         write_model(Path(name), {"w": values[k : k + size]})
     *names, base = names
-    runs = {"median": "a.safetensors", "nnm, trimmed_mean, sgd(lr=0.5)": "b.npz", "geometric_median": "c.pt", "mean": "d"}
+    runs = {"median": "a.safetensors", "nnm, trimmed_mean, sgd": "b.npz", "geometric_median": "c.pt", "mean": "d"}
     peaks = [growth(lambda: fm.aggregate(names, s, base=base, output=o, memory="50MB")) for s, o in runs.items()]
 print(max(peaks))
 """
