@@ -7,12 +7,18 @@ from typing import Any
 from fedmeld.errors import InvalidValueError, warn
 
 
+class _Merit(float):
+    """Values from different sources measure different things, so only those of the highest rank compete."""
+
+    rank = 0
+
+
 @dataclass(frozen=True)
 class Keep:
     """Keep the `last` rounds, and the one with the `lowest` or `highest` value of a metric.
 
-    The metric is one of a round's `evaluation`, one that clients report with their updates, or
-    "score" for the server's own validation.
+    The metric is "score" for the server's own validation, one of a round's `evaluation`, or one that
+    clients report with their updates. If several of these have it, only the first counts.
     """
 
     last: int = 2
@@ -33,12 +39,15 @@ class Keep:
 
     def merit(self, record: Mapping[str, Any]) -> float | None:
         """How good a round of the history was. Higher is better."""
-        value = (record.get("metrics", {}) | record.get("evaluation", {})).get(self.metric)
-        if self.metric == "score":
-            value = record.get("score", value)
-        if not isinstance(value, int | float):
-            return None
-        return -value if self.lowest else value
+        evaluation, by_server = record.get("evaluation", {}), record.get("evaluation_by_server")
+        own = evaluation if by_server and by_server.items() <= evaluation.items() else {}  # and not Flower's clients'
+        sources = record.get("metrics", {}), evaluation, own, {"score": record.get("score")}
+        for rank, source in reversed(list(enumerate(sources))):
+            if isinstance(value := source.get(self.metric), int | float):
+                merit = _Merit(-value if self.lowest else value)
+                merit.rank = rank
+                return merit
+        return None
 
     def surplus(self, merits: Mapping[int, float | None]) -> list[int]:
         """The rounds to delete, out of those on disk."""
@@ -50,5 +59,5 @@ class Keep:
             if any(older):  # round 0 has no metrics, and the newest may yet be evaluated
                 warn(f"No round has reported {self.metric!r}, so the best is unknown and all checkpoints are kept.")
             return []
-        best = max(rated, key=rated.__getitem__)
+        best = max(rated, key=lambda round: (getattr(rated[round], "rank", 0), rated[round]))
         return [round for round in older if round != best]
