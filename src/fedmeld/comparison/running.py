@@ -21,7 +21,6 @@ from fedmeld.errors import CheckpointError, DataError
 from fedmeld.files.atomic import replacing
 from fedmeld.kernels.threads import thread_count
 from fedmeld.simulation.command import command_for
-from fedmeld.simulation.metrics import sign_of
 from fedmeld.simulation.models.choice import resolved
 from fedmeld.simulation.simulation import Simulation
 
@@ -94,7 +93,7 @@ def _facts(cells: Sequence[Cell], source: Source) -> dict[str, Any]:
         constant = {"test": evaluator.constant(data.test.rows), "validation": evaluator.constant(data.validation.rows)}
     return {
         "metric": evaluator.name,
-        "sign": sign_of(evaluator.name),
+        "sign": evaluator.sign,
         "classes": list(data.classes),
         "clients": len(data.names),
         "rows": {"train": len(data.train.rows), "validation": len(data.validation.rows), "test": len(data.test.rows)},

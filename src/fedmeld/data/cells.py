@@ -1,6 +1,7 @@
 """What a table's cells mean: numbers as people write them, missing values, or categories."""
 
 import re
+from collections import Counter
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -12,6 +13,7 @@ from fedmeld.models.tensors import Array
 MISSING = frozenset({"", "na", "n/a", "n.a.", "#n/a", "<na>", "nan", "null", "?", "-", "–", "—", ".", "\\n"})
 
 _PLAIN = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?")
+_WHOLE = re.compile(r"^\s*(-?\d+)[.,](?!000\b)0+\s*$")  # three zeros may be a thousand
 _UNIT = re.compile(r" ?([$€£¥%]) ?")
 _STYLES = {  # by the decimal mark
     ".": re.compile(rf"{_PLAIN.pattern}|[+-]?[1-9]\d{{0,2}}([, ']\d{{3}})+(\.\d*)?"),
@@ -39,7 +41,7 @@ def meaning(parts: Sequence[Array], where: Where, categorical: bool) -> Array:
         numbers.append(found)
     if len(numbers) == len(parts):
         return np.concatenate(numbers)
-    texts, codes = distinct(np.concatenate([_as_text(part) for part in parts]))
+    texts, codes = distinct(np.concatenate(same_codes(parts)))
     keys = np.array(["" if key in MISSING else key for key in map(key_of, texts)], object)
     if not categorical:
         _refuse_stray_text(keys, codes, where)
@@ -47,8 +49,19 @@ def meaning(parts: Sequence[Array], where: Where, categorical: bool) -> Array:
     return merged
 
 
-def _as_text(part: Array) -> Array:
-    return part if part.dtype == object else np.array([f"{value:.15g}" for value in part.tolist()], object)
+def same_codes(parts: Sequence[Array]) -> list[Array]:
+    """Each file's cells as text, with 3.0 written as 3, unless one file tells them apart, as ICD codes do."""
+    found = [
+        distinct(part if part.dtype == object else np.array([f"{x:.15g}" for x in part.tolist()], object))
+        for part in parts
+    ]
+    whole = [[_WHOLE.sub(r"\1", text) for text in texts] for texts, _ in found]
+    spellings = [Counter(_WHOLE.sub(r"\1", text) for text in set(map(str.strip, texts))) for texts, _ in found]
+    apart = {code for counts in spellings for code, count in counts.items() if count > 1}
+    return [
+        np.array([text if code in apart else code for text, code in zip(texts, plain, strict=True)], object)[codes]
+        for (texts, codes), plain in zip(found, whole, strict=True)
+    ]
 
 
 def _bare(text: str) -> str:

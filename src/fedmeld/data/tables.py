@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from fedmeld.data.cells import Where, distinct, meaning
+from fedmeld.data.cells import Where, distinct, meaning, same_codes
 from fedmeld.data.settings import DataSettings
 from fedmeld.data.source import Source
 from fedmeld.data.table_files import Table, key_of, read_table
@@ -61,7 +61,9 @@ def read_tables(files: Sequence[Path], tests: Sequence[Path], settings: DataSett
         owners = np.repeat(np.array(_site_names(files, tests), object), sizes) if len(files) > 1 else None
     else:
         blank = [np.full(size, "", object) for size in sizes]
-        owners = np.concatenate([t.columns.get(site_key, none) for t, none in zip(tables, blank, strict=True)])
+        owners = np.concatenate(
+            same_codes([t.columns.get(site_key, none) for t, none in zip(tables, blank, strict=True)])
+        )
         if (siteless := (owners == "") & labelled & ~tested).any():
             raise DataError(f"{place_in(site_key)(int(siteless.argmax()))} names no site.")
     sites, names = (None, []) if owners is None else _sites(owners[labelled], tested[labelled])

@@ -13,7 +13,7 @@ from fedmeld.models.tensors import Array
 from fedmeld.round.metrics import numeric
 from fedmeld.simulation.attacks import Attack
 from fedmeld.simulation.federation import Federation, Shards
-from fedmeld.simulation.metrics import accuracy, log_probabilities, metric_for, sign_of
+from fedmeld.simulation.metrics import SIGNS, accuracy, log_probabilities, measured_sign, metric_for
 from fedmeld.simulation.models.base import SimulatedModel
 from fedmeld.simulation.setup import Setup
 
@@ -23,20 +23,30 @@ _CHUNK_ROWS = 1024
 
 
 class Evaluator:
-    def __init__(self, setup: Setup, data: Federation, network: SimulatedModel, attack: Attack | None) -> None:
-        self.data, self.model, self.attack, self.evaluate = data, network, attack, setup.evaluate
+    def __init__(self, setup: Setup, data: Federation, model: SimulatedModel, attack: Attack | None) -> None:
+        self.data, self.model, self.attack, self.evaluate = data, model, attack, setup.evaluate
         if self.evaluate is None:
             self.name, self.measure = metric_for(setup.metric, data)
-            return
-        names = list(self._own(network.vector(network.initial), data.test.rows[:_CHUNK_ROWS]))
-        self.name = setup.metric or next((name for name in names if name != "loss"), names[0])
-        if self.name not in names:
-            raise InvalidValueError(f"metric must be one of those that evaluate returns: {', '.join(names)}.")
+        else:
+            names = list(self._own(model.vector(model.initial), data.test.rows[:_CHUNK_ROWS]))
+            self.name = setup.metric or next((name for name in names if name != "loss"), names[0])
+            if self.name not in names:
+                raise InvalidValueError(f"metric must be one of those that evaluate returns: {', '.join(names)}.")
+        self._sign = {"higher": 1, "lower": -1}.get(setup.better or "") or (
+            measured_sign(self.measure, data) if callable(setup.metric) else SIGNS.get(self.name)
+        )
+
+    @property
+    def sign(self) -> int:
+        """1 if a higher value of the metric is better, and -1 if a lower one is."""
+        if self._sign is None:
+            raise InvalidValueError(f"Say which values of {self.name!r} are better: better='higher' or better='lower'.")
+        return self._sign
 
     def merit(self, w: Array, rows: Array) -> float:
         """The metric such that higher is better. An error is in units of the labels' deviation."""
         value = self._own(w, rows)[self.name] if self.evaluate else self._measured(self._outputs(w, rows), rows)
-        return sign_of(self.name) * value / (self.data.spread if self.name == "rmse" else 1)
+        return self.sign * value / (self.data.spread if self.name == "rmse" else 1)
 
     def scores(self, w: Array, held: Shards, clients: Sequence[int]) -> Scores:
         """Of the global model."""
@@ -73,11 +83,12 @@ class Evaluator:
         return self._measured(np.full((len(rows), *np.shape(said)), said), rows)
 
     def _spread(self, prefix: str, values: Sequence[float]) -> Scores:
-        ranked = sorted(filter(math.isfinite, values), reverse=sign_of(self.name) < 0)
+        ranked = sorted(filter(math.isfinite, values), reverse=self._sign == -1)
         if not ranked:
             return {}
         worst = ranked[: math.ceil(len(ranked) / 10)]
-        return {f"{prefix}_mean": sum(ranked) / len(ranked), f"{prefix}_worst": sum(worst) / len(worst)}
+        mean = {f"{prefix}_mean": sum(ranked) / len(ranked)}
+        return mean | {f"{prefix}_worst": sum(worst) / len(worst)} if self._sign else mean
 
     def _of_client(self, outputs: Array, rows: Array) -> float:
         with suppress(ValueError):  # the user's metric may refuse a client with one class

@@ -67,12 +67,9 @@ class Metric(NamedTuple):
     measure: Measure
 
 
-def sign_of(name: str) -> int:
-    """1 if higher is better, and -1 if the name is that of a loss or an error."""
-    return -1 if name.lower().endswith(("loss", "error", "mse", "mae")) else 1
-
-
 METRICS: dict[str, Measure] = {f.__name__: f for f in (accuracy, balanced_accuracy, auroc, f1, rmse)}
+SIGNS = dict.fromkeys(METRICS, 1) | {"rmse": -1, "loss": -1}
+"""1 if higher is better, and -1 if lower is, for the names that have one meaning here."""
 
 
 def metric_for(given: Any, data: Federation) -> Metric:
@@ -88,6 +85,28 @@ def metric_for(given: Any, data: Federation) -> Metric:
         found = f"{len(data.classes)} classes" if data.classes else "numbers"
         raise InvalidValueError(f"{name} does not suit labels that are {found}. Change the metric, or set task.")
     return Metric(name, METRICS[name])
+
+
+def measured_sign(measure: Measure, data: Federation) -> int | None:
+    """1 if right answers score higher than two kinds of wrong ones, -1 if lower, and None if that is unclear."""
+    labels, classes = data.labels[data.train.rows[:: max(len(data.train.rows) // 500, 1)]], len(data.classes)
+    answers: list[Array] = [
+        labels,
+        np.random.default_rng(0).permutation(labels),
+        (labels + 1) % classes if classes else labels + data.spread,
+    ]
+    try:
+        right, *wrong = (
+            measure(labels, log_probabilities(5 * np.eye(classes)[said]) if classes else said) for said in answers
+        )
+    except (ValueError, ArithmeticError):
+        return None
+    signs = {
+        int(np.sign(right - value))
+        for value in wrong
+        if not math.isnan(right - value) and not math.isclose(right, value, abs_tol=1e-9)
+    }
+    return signs.pop() if len(signs) == 1 else None
 
 
 def _wrapped(function: Callable[[Array, Array], float], classifies: bool) -> Measure:

@@ -1,7 +1,7 @@
 """The settings of a simulated run: the same in Python, on the command line and in TOML."""
 
 from collections.abc import Callable
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
@@ -32,6 +32,7 @@ class Experiment(DataSettings, Plan):
     batch_size: Count = setting(10, "Rows in a local batch.")
     rounds: Count = setting(50, "Rounds in all.")
     metric: Any = setting(None, "accuracy, balanced_accuracy, auroc, f1 or rmse. By default it follows the labels.")
+    better: Literal["higher", "lower"] | None = setting(None, "higher or lower, for a metric of your own.")
     eval_every: Count | None = setting(None, "Rounds between evaluations.")
     server_rows: Annotated[int, Field(ge=0)] | None = setting(
         None, "Rows that the server holds for gate, attention and fltrust. By default a tenth, at most 500."
