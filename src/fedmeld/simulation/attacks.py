@@ -1,11 +1,11 @@
 """What simulated attackers do. μ and σ are the mean and deviation of the honest deltas, by coordinate."""
 
 from abc import abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from statistics import NormalDist
-from typing import Annotated, ClassVar
+from typing import Annotated, ClassVar, Literal
 
 import numpy as np
 from pydantic import Field
@@ -26,6 +26,14 @@ class View:
     rng: np.random.Generator
     probe: Callable[[Array], Array]
     """The delta that the real strategy would make if they sent these. Its state does not advance."""
+    model: Array
+    """The global model that this round starts from."""
+    initial: Array
+    """The global model before the first round."""
+    layers: Sequence[slice]
+    """The coordinates of each layer, in the model's order."""
+    last_move: Array | None = None
+    """How the last round changed the model, for an attack that `looks_back`. It is zero in the first round."""
 
     @cached_property
     def mean(self) -> Array:
@@ -42,6 +50,9 @@ class Attack(Spec):
     """Override `forge` to change the deltas, `poison` to change the data, or both."""
 
     family = Family("attack", "ipm(tau=2)")
+
+    looks_back: ClassVar[bool] = False
+    """It reads `View.last_move`, so checkpoints also keep the model of the round before."""
 
     def forge(self, view: View) -> Array:
         """One delta for each attacker, or one for all."""
@@ -97,6 +108,13 @@ class Mimic(Attack):
         return view.honest[:1]
 
 
+def most_harmful(harm: Callable[[float], float], *strengths: float) -> float:
+    """The best of these strengths and of two near that one. Ties go to the weakest."""
+    harm = cache(harm)
+    best = max(sorted(strengths), key=harm)
+    return max((best * 0.7, best, best * 1.4), key=harm)
+
+
 class _Directed(Attack):
     """μ plus a strength times a direction. A searched one tries several on the real strategy each round."""
 
@@ -111,15 +129,12 @@ class _Directed(Attack):
     def forge(self, view: View) -> Array:
         if not self.searches:
             return self.at(self.strength(view), view)
-        unharmed, moved = view.probe(view.mean), dict[float, float]()
+        unharmed = view.probe(view.mean)
 
-        def furthest(*strengths: float) -> float:
-            for strength in set(strengths).difference(moved):
-                moved[strength] = float(np.linalg.norm((view.probe(self.at(strength, view)) - unharmed).astype(float)))
-            return max(sorted(moved), key=moved.__getitem__)
+        def harm(strength: float) -> float:
+            return float(np.linalg.norm((view.probe(self.at(strength, view)) - unharmed).astype(float)))
 
-        best = furthest(self.strength(view), 0.5, 1, 2, 4, 8, 64)
-        return self.at(furthest(best * 0.7, best * 1.4), view)
+        return self.at(most_harmful(harm, self.strength(view), 0.5, 1, 2, 4, 8, 64), view)
 
 
 class IPM(_Directed):
@@ -163,6 +178,29 @@ class SearchedALIE(ALIE):
     searches = True
 
 
+class Undo(Attack):
+    """Push against the sum of the model's past moves, as hard as this strategy lets through.
+
+    They start from μ, or from copies of the honest deltas that already lean that way, and push on the whole
+    model or on its first layer. Each round they search for the strength that takes the model furthest back.
+    """
+
+    start: Literal["copies", "mean"] = "copies"
+    scope: Literal["model", "first_layer"] = "model"
+
+    def forge(self, view: View) -> Array:
+        moved = view.model - view.initial
+        back, span = np.zeros_like(moved), view.layers[0] if self.scope == "first_layer" else slice(None)
+        back[span] = -(moved if moved.any() else view.mean)[span]
+        back /= np.linalg.norm(back) or 1
+        leaning = np.resize(np.argsort(-(view.honest @ back)), len(view.own))
+        start = view.honest[leaning] if self.start == "copies" else view.mean
+        push = back * np.median(np.linalg.norm(view.honest, axis=1))
+        strength = most_harmful(lambda s: float(view.probe(start + s * push) @ back), 0.125, 0.25, 0.5, 1, 2, 8, 64)
+        deltas: Array = start + strength * push
+        return deltas
+
+
 class MinMax(Attack):
     """μ − γσ, for the largest γ that stays within the honest diameter. Shejwalkar et al., 2021."""
 
@@ -200,7 +238,7 @@ class Backdoor(Attack):
     """They stamp a trigger on a `share` of their rows, label those `target`, and send their deltas times `boost`.
 
     The trigger sets an image's corner, or the last three columns, to the data's highest value. It is
-    evaluated_clients by `attack_success`: the share of other classes' held-out rows that it turns into the target.
+    judged by `attack_success`: the share of other classes' held-out rows that it turns into the target.
     """
 
     target: Annotated[int, Field(ge=0)] = 0

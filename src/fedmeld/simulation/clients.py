@@ -27,6 +27,7 @@ class SimulatedClients:
     ) -> None:
         self.setup, self.data, self.model, self.algorithms = setup, data, network, algorithms
         self.features, self.labels = network.features, data.labels
+        self.poisoned = self.features, self.labels
         self.states: dict[int, State] = {}
         """Only for the clients that hold any."""
         if setup.train:  # nothing says that the user's function is safe on threads
@@ -39,7 +40,10 @@ class SimulatedClients:
         if attackers and type(attack).poison is not Attack.poison:
             rows = np.concatenate([self.data.train.of(client) for client in attackers])
             features, labels = attack.poison(self.features[rows], self.labels[rows], self.data)
-            self.features, self.labels = _with(self.features, rows, features), _with(self.labels, rows, labels)
+            self.poisoned = _with(self.features, rows, features), _with(self.labels, rows, labels)
+
+    def use_poison(self, active: bool) -> None:
+        self.features, self.labels = self.poisoned if active else (self.model.features, self.data.labels)
 
     def in_blocks[Result](
         self,

@@ -83,7 +83,7 @@ class Runner:
         self, simulation: Simulation, folder: Path | None = None, resume: bool = False, command: str | None = None
     ) -> None:
         self.simulation, self.setup, self.command = simulation, simulation.setup, command
-        self.log = StateLog(folder) if folder and simulation.strategy.algorithms else None
+        self.log = StateLog(folder) if folder and simulation.keeps_state else None
         self.scores: dict[str, dict[str, float]] = {}
         """The last evaluation."""
         self._evaluated, self._skipped = -1, 0
@@ -118,7 +118,7 @@ class Runner:
         folder = Path(place)
         self.server.save(folder)  # first, since it refuses a folder that holds another run
         self._describe(folder)
-        if self.simulation.strategy.algorithms:
+        if self.simulation.keeps_state:
             StateLog(folder).write(self.server.round, self.simulation.clients.states)
 
     def _rounds(self, advance: Callable[[int, int], None]) -> Run:

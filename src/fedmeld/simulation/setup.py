@@ -37,6 +37,8 @@ class Experiment(DataSettings, Plan):
     server_rows: Annotated[int, Field(ge=0)] | None = setting(
         None, "Rows that the server holds for gate, attention and fltrust. By default a tenth, at most 500."
     )
+    attack_from: Count = setting(1, "The first round of the attack. Until then the attackers are honest.")
+    attack_until: Count | None = setting(None, "The last round of the attack. After it they are honest again.")
 
     # Only from Python.
     loss: Callable[..., Any] | None = None

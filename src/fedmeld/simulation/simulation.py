@@ -1,5 +1,6 @@
 """One simulated run, a round at a time."""
 
+import math
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import cached_property
@@ -10,6 +11,7 @@ import numpy as np
 from fedmeld.client.loop import Clients
 from fedmeld.errors import InvalidValueError, RoundError, StrategyError, listing
 from fedmeld.models.containers import Model
+from fedmeld.models.naming import layers_of
 from fedmeld.models.tensors import Array
 from fedmeld.round.update import Update
 from fedmeld.server.server import Server
@@ -31,6 +33,7 @@ MOST_EVALUATED = 1000
 
 # Each kind of draw has a stream of its own, so that one setting does not shift another's draws.
 _ATTACKERS, _CONDUCT, _BATCHES, _PERSONAL, _TRUSTED = range(2, 7)
+_ALL_ATTACKERS = -1  # in place of a client, for the state that the attackers share
 
 
 class _Reply(NamedTuple):
@@ -76,6 +79,13 @@ class Simulation:
         self.attackers = self._attackers()
         if self.attack:
             self.clients.poison(self.attack, sorted(self.attackers))
+        if (setup.attack_until or setup.attack_from) < setup.attack_from:
+            raise InvalidValueError(f"attack_until={setup.attack_until} is before attack_from={setup.attack_from}.")
+        self.keeps_state = bool(self.strategy.algorithms or (self.attack and self.attack.looks_back))
+
+    def attacking(self) -> bool:
+        """Whether the attack is on in the next round."""
+        return self.setup.attack_from <= self.server.round + 1 <= (self.setup.attack_until or math.inf)
 
     def callables(self) -> dict[str, Any]:
         """For the server, which holds a few rows of its own."""
@@ -102,6 +112,7 @@ class Simulation:
         silent, slow, efforts = rng.random((3, len(invited)))
         present = [client for client, draw in zip(invited, silent, strict=True) if draw >= setup.dropouts]
         model, replies = self.model.vector(server.model), dict[int, _Reply]()
+        self.clients.use_poison(self.attacking())
         for members, block, trained in self.clients.in_blocks(
             lambda members, block: (members, block, block.run()),
             present,
@@ -121,9 +132,11 @@ class Simulation:
 
         vectors = {client: reply.trained.w[reply.row] for client, reply in sorted(replies.items())}
         honest = [vector for client, vector in vectors.items() if client not in self.attackers]
-        if self.attack and honest and len(honest) < len(vectors):
+        if self.attack and self.attacking() and honest and len(honest) < len(vectors):
             self._attack(self.attack, model, honest, [vectors[k] for k in vectors if k in self.attackers], updates, rng)
         states = {client: state for client, reply in replies.items() if (state := reply.block.states[reply.row])}
+        if self.attack and self.attack.looks_back:
+            states[_ALL_ATTACKERS] = {"model": model[self.model.packing.shared]}
         return Replies(updates(), states, not honest or any(np.isfinite(vector).all() for vector in honest))
 
     def _attack(
@@ -152,8 +165,20 @@ class Simulation:
 
         deltas = np.stack([w[shared] for w in (*honest, *own)])
         deltas -= model[shared]
-        view = View(deltas[: len(honest)], deltas[len(honest) :], rng, probe)
+        view = View(deltas[: len(honest)], deltas[len(honest) :], rng, probe, model[shared], *self._start)
+        if attack.looks_back:
+            view.last_move = view.model - self.clients.states.get(_ALL_ATTACKERS, {}).get("model", view.model)
         send(attack.forge(view))
+
+    @cached_property
+    def _start(self) -> tuple[Array, list[slice]]:
+        """The trained part of the first model, and where its layers lie."""
+        packing = self.model.packing
+        trained = [k for k, place in enumerate(packing.places) if place.stop <= packing.shared.stop]
+        places = [packing.places[k] for k in trained]
+        layers = layers_of([packing.names[k] for k in trained]).values()
+        spans = [slice(places[layer[0]].start, places[layer[-1]].stop) for layer in layers]
+        return self.model.vector(self.model.initial)[packing.shared], spans
 
     def evaluation(self) -> dict[str, Scores]:
         """The global model's scores on the test rows, and on the validation rows if there are any."""
