@@ -162,7 +162,8 @@ def test_fit_equals_a_plain_loop_with_the_squared_penalty(training, optimizer):
         return 0.35 * sum(((p - x) ** 2).sum() for p, x in zip(plain.parameters(), anchors, strict=True))
 
     plain_loop(plain, optimizer(plain.parameters()), batches() * 2, penalty)
-    assert_same(update.model, plain)
+    assert update.unchanged == ("3.bias",)
+    assert_same(update.model | {"3.bias": ours[3].bias.detach()}, plain)
     assert_same(ours.state_dict(), plain)
     assert update.weight == 13
 

@@ -54,9 +54,11 @@ def assert_equals_plain_loops(simulation, net, optimizer, loss=nn.functional.cro
     sent = {update.client: update.model for update in simulation.replies().updates}
     expected = dict(plain_loops(simulation, net, optimizer, loss))
     assert sent.keys() == expected.keys()
+    frozen = {name: tensor.detach() for name, tensor in net.named_parameters() if not tensor.requires_grad}
     for client, model in sent.items():
         ours = {name: torch.as_tensor(tensor) for name, tensor in zip(model.names, model.tensors, strict=True)}
-        torch.testing.assert_close(ours, dict(expected[client]), atol=2e-5, rtol=1e-4)
+        assert frozen.keys().isdisjoint(ours)
+        torch.testing.assert_close(ours | frozen, dict(expected[client]), atol=2e-5, rtol=1e-4)
 
 
 @pytest.mark.parametrize("regression", [False, True])
@@ -256,7 +258,9 @@ def test_own_train_and_evaluate_on_plain_arrays():
     def evaluate(model, features, labels):
         return {"mse": np.mean((features @ model["w"][:-1] + model["w"][-1] - labels) ** 2)}
 
-    run = fm.simulate("diabetes", clients=3, model={"w": np.zeros(11)}, train=train, evaluate=evaluate, rounds=1)
+    run = fm.simulate(
+        "diabetes", clients=3, model={"w": np.zeros(11)}, train=train, evaluate=evaluate, better="lower", rounds=1
+    )
     assert run.metric == "mse"
     assert run.final["clients_worst"] > run.score
     assert run.score < 0.65

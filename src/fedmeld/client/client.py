@@ -1,33 +1,28 @@
 """`Client`: one real device's half of a strategy."""
 
 import os
-from collections.abc import Callable, Iterable, Iterator, Sized
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
-from itertools import chain, islice, repeat
 from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 
-from fedmeld.client.learner import Batch, Feed, FunctionLearner, Learner
-from fedmeld.client.loop import Clients
+from fedmeld.client.device import Device
+from fedmeld.client.learner import FunctionLearner, Learner
+from fedmeld.client.loader import Loader
 from fedmeld.client.packing import Packing
+from fedmeld.client.pairing import Told, paired
 from fedmeld.client.plan import Plan
-from fedmeld.errors import InvalidValueError, MismatchError, ModelError
+from fedmeld.errors import InvalidValueError, ModelError
 from fedmeld.files.models import load_flat, read_model, write_model
-from fedmeld.models.containers import SINGLE, Flat, Model, form_of, positions, rebuild
-from fedmeld.models.layout import Layout
-from fedmeld.models.roles import Declared, roles_of
+from fedmeld.models.adapters import about
+from fedmeld.models.containers import SINGLE, Model, positions
 from fedmeld.models.tensors import Array, is_torch
-from fedmeld.round.instructions import Instructions
 from fedmeld.round.update import Update
 from fedmeld.steps.base import State
 from fedmeld.steps.clients import Trained
-from fedmeld.strategy import Strategy, StrategyLike
-
-type Told = Instructions | bytes | StrategyLike | None
-"""A server's instructions. Unless the strategy has SCAFFOLD, the strategy itself will do."""
 
 
 @dataclass
@@ -44,6 +39,9 @@ class Client:
         name: Goes into its updates.
         state: The `state` of an earlier client, which is a dict of NumPy arrays.
     """
+
+    _names_unchanged = True
+    """Whether the server fills in the tensors that an update names as unchanged."""
 
     def __init__(self, name: str | None = None, state: State | None = None) -> None:
         self.name, self.state = name, dict(state or {})
@@ -64,18 +62,19 @@ class Client:
         Args:
             model: A torch module that holds the global model, and is trained in place. Or, with
                 `gradient`, the global model as arrays, which are left as they are.
-            batches: A data loader or list, gone through once an epoch. A module takes (inputs, targets).
+            batches: A data loader or list, gone through once an epoch. A module takes pairs (inputs,
+                targets), or dicts of its keyword arguments, for which it must return its loss.
             instructions: From `server.instructions(name)`, or their bytes, or the strategy.
             loss: `loss(outputs, targets)`. By default cross-entropy, or squared error for float targets.
             gradient: `gradient(model, batch)`, which returns arrays like the model's.
             weight: By default the loader's number of rows.
             training: epochs, local_steps, lr, momentum, weight_decay and optimizer, as in `simulate`.
         """
-        feed = _Loader(batches, pairs=gradient is None)
-        block, names = self._block(model, feed, instructions, Plan(**training), loss, gradient)
-        with _training_mode(model), np.errstate(all="ignore"):
+        feed = Loader(batches, for_module=gradient is None)
+        block = self._block(model, feed, instructions, Plan(**training), loss, gradient)
+        with _fitting(model), np.errstate(all="ignore"):
             trained = block.run()
-        return self._reply(model, block, names, trained, feed.rows() if weight is None else weight)
+        return self._reply(model, block, trained, feed.rows() if weight is None else weight)
 
     @contextmanager
     def correcting(self, module: Any, optimizer: Any, instructions: Told = None, *, weight: float) -> Iterator[Reply]:
@@ -86,12 +85,12 @@ class Client:
         """
         from fedmeld.client.own_loop import OwnLoop
 
-        block, names = self._block(module, _Loader((), pairs=True), instructions, Plan())
+        block = self._block(module, None, instructions, Plan())
         loop, reply = OwnLoop(block, optimizer), Reply.__new__(Reply)
         _into(module, block.packing, block.start[0])
         with loop.hooked():
             yield reply
-        reply.update = self._reply(module, block, names, block.finish(loop.trained()), weight)
+        reply.update = self._reply(module, block, block.finish(loop.trained()), weight)
 
     def personalise(
         self,
@@ -107,9 +106,9 @@ class Client:
 
         A module is changed in place and returned. `FineTune` and `PerFedAvg` need the training batches.
         """
-        feed = _Loader(batches, pairs=gradient is None)
-        block, _ = self._block(model, feed, instructions, Plan(**training), loss, gradient)
-        with _training_mode(model), np.errstate(all="ignore"):
+        feed = Loader(batches, for_module=gradient is None)
+        block = self._block(model, feed, instructions, Plan(**training), loss, gradient)
+        with _fitting(model), np.errstate(all="ignore"):
             return _into(model, block.packing, block.personal_models()[0])
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -130,70 +129,59 @@ class Client:
     def _block(
         self,
         model: Model,
-        feed: "_Loader",
+        feed: Loader | None,
         given: Told,
         plan: Plan,
         loss: Callable[[Any, Any], Any] | None = None,
         gradient: Callable[[Model, Any], Model] | None = None,
-    ) -> tuple[Clients, tuple[str, ...]]:
-        """This client as a block of one, and what the server calls each of its tensors."""
+    ) -> Device:
+        """With no feed, it is for the user's own loop."""
         flat = load_flat(model)
-        told = _paired(_instructions(given, flat), flat)
-        packing = Packing(flat, told.trained, told.local)
+        pairing = paired(given, flat)
+        fixed = pairing.fixed
+        # Such a loop may thaw a parameter, and a server's control may move any that the server does not hold frozen.
+        if flat.module is not None and (feed is None or pairing.told.arrays):
+            parameters = dict(flat.module.named_parameters(remove_duplicate=False))
+            fixed = {index for index in fixed if flat.names[index] not in parameters}
+        packing = Packing(flat, pairing.told, fixed)
         learner: Learner
-        if is_torch(model, "Module") and gradient is None:
+        if flat.module is not None and gradient is None:
             from fedmeld.client.torch_learner import TorchLearner
 
             learner = TorchLearner(model, packing, loss)
         else:
-            learner = FunctionLearner(
-                gradient or _no_gradient, form_of(flat.container), Layout.of(flat, roles_of(flat, Declared())), packing
-            )
+            learner = FunctionLearner(gradient or _no_gradient, packing)
         # The state is a copy until the round has succeeded.
-        states, arrays = [dict(self.state)], [told.arrays]
-        block = Clients(learner, feed, plan, told.algorithms, packing.pack(flat.tensors), told.round, states, arrays)
-        return block, told.names
+        return Device(learner, feed or Loader((), True), plan, pairing, dict(self.state))
 
-    def _reply(self, model: Model, block: Clients, names: tuple[str, ...], trained: Trained, weight: float) -> Update:
-        update, packing = block.update(trained, 0, self.name, weight), block.packing
-        self.state, sent = block.states[0], update.model.tensors
+    def _reply(self, model: Model, block: Device, trained: Trained, weight: float) -> Update:
+        packing, (told, _, fixed, from_server) = block.packing, block.pairing
+
+        def is_unchanged(index: int) -> bool:
+            place = packing.places.get(packing.firsts[index], slice(0))
+            return index in fixed and np.array_equal(trained.w[0, place], block.start[0, place])
+
+        unchanged = set(filter(is_unchanged, packing.sent if self._names_unchanged else ()))
+        sent = [index for index in packing.sent if index not in unchanged]
+        update = block.update(trained, 0, self.name, weight, sent)
+        self.state, tensors = block.states[0], update.model.tensors
         if is_torch(model, "Module"):
             _into(model, packing, trained.w[0])
-        if names == SINGLE:
-            return replace(update, model=sent[0])
-        if names == positions(len(names)):
-            return replace(update, model=sent)
-        return replace(update, model={names[index]: tensor for index, tensor in zip(packing.sent, sent, strict=True)})
-
-
-def _instructions(given: Told, model: Flat) -> Instructions:
-    if isinstance(given, Instructions | bytes):
-        return given if isinstance(given, Instructions) else Instructions.from_bytes(given)
-    strategy = Strategy.of(given or "mean")
-    return Instructions.of(strategy, strategy.layout(model), 0, {})
-
-
-def _paired(told: Instructions, model: Flat) -> Instructions:
-    """The instructions in this model's order. Tensors pair by name, or by place if either side has no names."""
-    if set(told.names) == set(model.names):
-        places = {name: place for place, name in enumerate(model.names)}
-        trained, local = ([places[told.names[index]] for index in part] for part in (told.trained, told.local))
-        return replace(told, names=model.names, trained=trained, local=local)
-    if len(told.names) != len(model.names) or positions(len(model.names)) not in (told.names, model.names):
-        odd = sorted(set(told.names).symmetric_difference(model.names))[0]
-        raise MismatchError(
-            f"The client's model has {len(model.names)} tensors and the server's {len(told.names)}; "
-            f"only one has {odd!r}."
-        )
-    return told
+        if told.names == SINGLE:
+            tensors = tensors[0]
+        elif told.names != positions(len(told.names)):
+            tensors = {told.names[index]: tensor for index, tensor in zip(sent, tensors, strict=True)}
+        return replace(
+            update, model=tensors, round=told.round if from_server else None, about=dict(about(packing.model)),
+            unchanged=tuple(told.names[index] for index in sorted(unchanged)),
+        )  # fmt: skip
 
 
 def _into(model: Model, packing: Packing, vector: Array) -> Model:
     """The vector in a container like the model. A module is itself that container."""
-    tensors = packing.tensors(vector.copy())
     if not is_torch(model, "Module"):
-        return rebuild(form_of(load_flat(model).container), tensors)
-    model.load_state_dict(rebuild(form_of(model.state_dict()), tensors, "cpu"))
+        return packing.rebuilt(vector)
+    packing.load(vector, model)
     return model
 
 
@@ -201,13 +189,12 @@ def _no_gradient(model: Model, batch: Any) -> Model:
     raise InvalidValueError("Training needs a torch module, or gradient=function(model, batch).")
 
 
-def _training_mode(model: Model) -> Any:
-    """A module left in evaluation mode trains as usual. Layers that the user froze in a training one stay frozen."""
-    if not is_torch(model, "Module") or model.training:
+def _fitting(model: Model) -> Any:
+    if not is_torch(model, "Module"):
         return nullcontext()
-    from fedmeld.client.torch_learner import mode
+    from fedmeld.client.torch_learner import fitting
 
-    return mode(model, training=True)
+    return fitting(model)
 
 
 @contextmanager
@@ -216,50 +203,3 @@ def _about(path: str | os.PathLike[str]) -> Iterator[None]:
         yield
     except ModelError as error:
         raise ModelError(f"Client state {str(path)!r}: {error}.") from error
-
-
-class _Loader(Feed):
-    """The user's batches, as a block of one."""
-
-    def __init__(self, source: Iterable[Any], pairs: bool) -> None:
-        self.source = list(source) if isinstance(source, Iterator) else source  # it must last for every epoch
-        self.pairs, self.epoch_rows = pairs, 0
-        self.others = islice(self._epochs(None), 1, None)  # one ahead, in case the loader does not shuffle
-
-    def batches(self, plan: Plan) -> tuple[Array, Iterator[Batch]]:
-        batches = islice(self._epochs(None), plan.local_steps) if plan.local_steps else self._epochs(plan.epochs)
-        return np.zeros(1, np.int64), batches
-
-    def another(self, clients: Array) -> Batch:
-        return next(self.others)
-
-    def rows(self) -> int:
-        if not self.epoch_rows and isinstance(sampler := getattr(self.source, "sampler", None), Sized):
-            return len(sampler)
-        return self.epoch_rows or sum(int(batch.counts[0]) for batch in self._epoch())
-
-    def _epochs(self, count: int | None) -> Iterator[Batch]:
-        return chain.from_iterable(self._epoch() for _ in (range(count) if count else repeat(0)))
-
-    def _epoch(self) -> Iterator[Batch]:
-        rows = 0
-        for item in self.source:
-            batch = self._batch(item)
-            rows += int(batch.counts[0])
-            yield batch
-        if not rows:
-            raise InvalidValueError("There are no batches to train on.")
-        self.epoch_rows = rows
-
-    def _batch(self, item: Any) -> Batch:
-        if not self.pairs:
-            first = item[0] if isinstance(item, list | tuple) and item else item
-            return Batch(item, None, np.array([len(first) if np.ndim(first) else 1]), 0)
-        if not isinstance(item, list | tuple) or len(item) != 2:
-            raise InvalidValueError(
-                f"Each batch must be a pair (inputs, targets), not {type(item).__name__}. "
-                "For other batches, keep your own loop and use Client.correcting."
-            )
-        import torch
-
-        return Batch([item[0]], [item[1]], np.array([len(item[1])]), int(torch.randint(2**62, ())))

@@ -9,9 +9,9 @@ import numpy as np
 from fedmeld.client.packing import Packing
 from fedmeld.client.plan import Plan
 from fedmeld.errors import ModelError
-from fedmeld.models.containers import Form, Model, flatten, rebuild
-from fedmeld.models.layout import Layout
-from fedmeld.models.tensors import Array, read_whole
+from fedmeld.models.containers import Model, flatten, form_of, rebuild
+from fedmeld.models.statistics import statistics_of
+from fedmeld.models.tensors import Array, is_floating, read_whole, same_values
 from fedmeld.steps.clients import Vectors
 
 
@@ -75,16 +75,22 @@ class Learner(ABC):
 class FunctionLearner(Learner):
     """The user's `gradient(model, batch)`, which gives arrays in a container like the model's."""
 
-    def __init__(self, function: Callable[[Model, Any], Model], form: Form, layout: Layout, packing: Packing) -> None:
-        self.function, self.form, self.layout, self.packing = function, form, layout, packing
-        self.trainable = np.zeros(packing.size, packing.dtype)
-        for index in layout.trained.indices:
-            self.trainable[packing.places[index]] = 1
+    def __init__(self, function: Callable[[Model, Any], Model], packing: Packing) -> None:
+        self.function, self.form, self.packing = function, form_of(packing.model.container), packing
+        self.trainable, (statistics, _) = np.zeros(packing.size, packing.dtype), statistics_of(packing.model)
+        for index, place in packing.places.items():
+            is_statistic = packing.names[index] in statistics and place.start >= packing.shared.stop
+            self.trainable[place] = is_floating(packing.dtypes[index]) and not is_statistic
 
     def gradient(self, w: Array, batch: Batch, out: Array) -> None:
-        result = self.function(rebuild(self.form, self.packing.tensors(w[0].copy())), batch.inputs)
+        packing = self.packing
+        result = self.function(rebuild(self.form, packing.tensors(w[0].copy())), batch.inputs)
         try:
-            tensors = self.layout.arrange(flatten(result))
+            tensors = packing.arrange(flatten(result))
         except ModelError as error:
             raise ModelError(f"gradient must return arrays like the model's: {error}.") from None
-        out[0] = self.packing.pack(list(map(read_whole, tensors))) * self.trainable
+        out[0] = packing.pack(tensors)
+        for index, first in packing.ties.items():  # each name has the whole gradient, or else its own use's
+            if first in packing.places and not same_values(tensors[index], tensors[first]):
+                out[0, packing.places[first]] += read_whole(tensors[index]).ravel()
+        out *= self.trainable

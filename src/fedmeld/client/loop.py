@@ -1,7 +1,9 @@
 """The local loop. It runs every client algorithm, for simulated blocks of clients and for real devices."""
 
-from collections.abc import Mapping, Sequence
+from collections import ChainMap
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -16,7 +18,10 @@ from fedmeld.round.update import Update
 from fedmeld.steps.base import State
 from fedmeld.steps.clients import Block, ClientAlgorithm, Gradient, Trained, Vectors
 
-_PERSONAL = "personal"
+PERSONAL = "personal"
+
+type Held = list[dict[str, Vectors]]
+"""What each algorithm holds."""
 
 
 def require_sgd(algorithms: Sequence[ClientAlgorithm], optimizer: LocalOptimizer) -> None:
@@ -48,7 +53,7 @@ class Clients(Block):
         self.start = np.broadcast_to(model, (len(states), len(model)))
         if model[self.packing.local].size:
             self.start = self.start.copy()
-            self.start[:, self.packing.local] = self.stacked(_PERSONAL, self.start[:, self.packing.local])
+            self.start[:, self.packing.local] = self.stacked(PERSONAL, self.start[:, self.packing.local])
 
     def run(self) -> Trained:
         """A round's training. The clients' states move on."""
@@ -57,9 +62,9 @@ class Clients(Block):
     def finish(self, trained: Trained) -> Trained:
         self.packing.round_off(trained.w)
         if trained.w[:, self.packing.local].size:
-            self.store(_PERSONAL, trained.w[:, self.packing.local])
-        for algorithm in self.algorithms:
-            algorithm.keep(self, trained)
+            self.store(PERSONAL, trained.w[:, self.packing.local])
+        for algorithm, own in self._shares(trained):
+            algorithm.keep(self, own)
         return trained
 
     def personal_models(self) -> Array:
@@ -68,24 +73,26 @@ class Clients(Block):
             w = algorithm.personalise(self, w)
         return w
 
-    def update(self, trained: Trained, row: int, name: str | None, weight: float) -> Update:
-        """A client's reply, without its local tensors."""
-        tensors, sent = self.packing.tensors(trained.w[row]), self.packing.sent
-        names = tuple(self.packing.names[index] for index in sent)
-        model = Flat(names, [tensors[index] for index in sent], None)
+    def update(self, trained: Trained, row: int, name: str | None, weight: float, sent: Sequence[int]) -> Update:
+        """A client's reply, with these tensors."""
+        model = Flat(
+            tuple(self.packing.names[index] for index in sent), [*self.packing.tensors(trained.w[row], sent)], None
+        )
         metrics = None if trained.losses is None else {"train_loss": float(trained.losses[row])}
         steps, reach = float(trained.steps[row]), float(trained.reach[row])
-        extras = {key: float(each[row]) for step in self.algorithms for key, each in step.report(self, trained).items()}
+        reports = (algorithm.report(self, own) for algorithm, own in self._shares(trained))
+        extras = {key: float(each[row]) for report in reports for key, each in report.items()}
         return Update(model, weight, name, metrics, steps, reach / (steps or 1), self.lost_state[row], extras=extras)
 
-    def held(self, algorithms: Sequence[ClientAlgorithm]) -> dict[str, Array]:
-        return {name: array for algorithm in algorithms for name, array in algorithm.hold(self).items()}
+    def _shares(self, trained: Trained) -> Iterator[tuple[ClientAlgorithm, Trained]]:
+        for algorithm, held in zip(self.algorithms, trained.held_by, strict=True):
+            yield algorithm, trained._replace(held=held)
 
     def train(self, start: Array, algorithms: Sequence[ClientAlgorithm] = (), **changes: Any) -> Trained:
         learner, plan = self.learner, self.plan.model_copy(update=changes) if changes else self.plan
         order, batches = self.feed.batches(plan)
         w = learner.place(start[order])
-        held = {name: learner.place(_in_order(array, order)) for name, array in self.held(algorithms).items()}
+        held = mapped([step.hold(self) for step in algorithms], lambda array: learner.place(_in_order(array, order)))
         optimizer = self._optimizer(plan, w)
         require_sgd(algorithms, optimizer)
         steps, reach, losses, rows = np.zeros((4, len(order)))
@@ -114,14 +121,16 @@ class Clients(Block):
                 for algorithm in algorithms:
                     at = partial(algorithm.gradient, on_batch=at, on_another=partial(on_another, order[:active]))
                 gradient = at(w[:active])
-                correct(algorithms, gradient, w[:active], {name: array[:active] for name, array in held.items()})
+                correct(algorithms, gradient, w[:active], mapped(held, itemgetter(slice(active))))
                 optimizer.step(w[:active], gradient)
             steps[:active], reach[:active] = optimizer.pace.steps, optimizer.pace.reach
 
         back = order.argsort()
-        after = {name: _in_order(learner.fetch(array), back) for name, array in held.items()}
+        after = mapped(held, lambda array: _in_order(learner.fetch(array), back))
         mean_losses = (losses / rows)[back] if rows.all() else None
-        return Trained(_in_order(learner.fetch(w), back), steps[back], reach[back], after, mean_losses)
+        return Trained(
+            _in_order(learner.fetch(w), back), steps[back], reach[back], ChainMap(*after), mean_losses, after
+        )
 
     def _optimizer(self, plan: Plan, w: Vectors) -> LocalOptimizer:
         if isinstance(plan.optimizer, str):
@@ -131,9 +140,13 @@ class Clients(Block):
         return FromFactory(plan, self.learner, w)
 
 
-def correct(algorithms: Sequence[ClientAlgorithm], gradient: Vectors, w: Vectors, held: Mapping[str, Vectors]) -> None:
-    for algorithm in algorithms:
-        algorithm.correct(gradient, w, held)
+def correct(algorithms: Sequence[ClientAlgorithm], gradient: Vectors, w: Vectors, held: Held) -> None:
+    for algorithm, own in zip(algorithms, held, strict=True):
+        algorithm.correct(gradient, w, own)
+
+
+def mapped(held: Held, function: Callable[[Vectors], Vectors]) -> Held:
+    return [{name: function(array) for name, array in own.items()} for own in held]
 
 
 def _steers(algorithm: ClientAlgorithm) -> bool:

@@ -1,8 +1,8 @@
 """Gradients of any torch module, for a block of clients at once where `torch.func.vmap` can run it."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from itertools import groupby
+from itertools import chain, groupby
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,7 @@ import torch
 from torch.func import functional_call, vmap
 
 from fedmeld.client.learner import Batch, Learner
-from fedmeld.client.losses import Loss, are_probabilities, loss_of, main_output
+from fedmeld.client.losses import Loss, Objective, are_probabilities, main_output
 from fedmeld.client.optimizers import LocalOptimizer, Pace
 from fedmeld.client.packing import Packing
 from fedmeld.client.plan import Plan
@@ -26,7 +26,9 @@ class _Holder(torch.nn.Module):  # type: ignore[misc]
         super().__init__()
         self.held = module
 
-    def forward(self, inputs: Any, then: Callable[[Any], Any]) -> Any:
+    def forward(self, inputs: Any, targets: Any, then: Callable[[Any], Any]) -> Any:
+        if inputs is None:
+            return then(self.held(**targets))
         return then(self.held(*inputs) if isinstance(inputs, tuple) else self.held(inputs))
 
 
@@ -34,24 +36,34 @@ class TorchLearner(Learner):
     """Runs the module with the block's tensors in place of its own, which it leaves as they are."""
 
     def __init__(self, module: Any, packing: Packing, loss: Loss | None = None) -> None:
-        self.module, self.packing, self.loss = module, packing, loss
-        self.holder, self.batched, self.draws = _Holder(module), False, True
-        self.probabilities: bool | None = None
-        """Whether the outputs are, once that is known."""
+        self.module, self.packing, self.objective = module, packing, Objective(loss)
+        self.holder, self.batched, self.draws = _Holder(unwrapped(module)), False, True
         own = module.state_dict(keep_vars=True)
         self.tensors = [own[name] for name in packing.names]
-        self.device = self.tensors[0].device
-        # Tied weights are one tensor under several names. The first stands for all.
+        # A tie that the server does not know has two places in the vector. The first stands for both.
         first: dict[int, int] = {}
-        self.sources = [first.setdefault(id(tensor), index) for index, tensor in enumerate(self.tensors)]
+        self.sources = {index: first.setdefault(id(self.tensors[index]), index) for index in sorted(packing.order)}
         self.parameters = [index for index in first.values() if self.tensors[index].requires_grad]
-        self.statistics = [index for index in first.values() if not isinstance(self.tensors[index], torch.nn.Parameter)]
-        self.distinct = list(first.values())
+        self.statistics = {index for index in first.values() if not isinstance(self.tensors[index], torch.nn.Parameter)}
         if not self.parameters:
-            raise InvalidValueError("The module has no parameter that requires a gradient.")
-        if not all(tensor.requires_grad for tensor in self.tensors):
-            flags = [np.full(tensor.shape, tensor.requires_grad) for tensor in self.tensors]
-            self.trainable = self.place(packing.pack(flags))
+            raise InvalidValueError("The module has no parameter that requires a gradient and is not frozen.")
+        self.device = self.tensors[self.parameters[0]].device
+        self._find_paths()
+        if not all(self.tensors[index].requires_grad for index in packing.order):
+            self.trainable = self.place(packing.pack([np.array(tensor.requires_grad) for tensor in self.tensors]))
+
+    def _find_paths(self) -> None:
+        """Where the holder has each tensor. A layer that is used twice is set once."""
+        firsts = {id(tensor): first for tensor, first in zip(self.tensors, self.packing.firsts, strict=True)}
+        self.paths: dict[str, int] = {}
+        self.constants: dict[str, Any] = {}
+        for prefix, part in self.holder.named_modules():
+            for path, tensor in chain(*(f(prefix, False, False) for f in (part.named_parameters, part.named_buffers))):
+                if (first := firsts.get(id(tensor))) in self.sources:
+                    self.paths[path] = self.sources[first]
+                elif first is not None and (tensor.requires_grad or not isinstance(tensor, torch.nn.Parameter)):
+                    self.constants[path] = tensor.detach() if tensor.requires_grad else tensor.clone()
+        self.extra_states = set(self.sources.values()).difference(self.paths.values())
 
     def place(self, array: Array) -> Any:
         return torch.from_numpy(array).to(self.device)
@@ -86,7 +98,7 @@ class TorchLearner(Learner):
 
     def mean_loss(self, w: Array, inputs: Array, targets: Array) -> float:
         outputs = self._evaluated(w, inputs)
-        return float(loss_of(outputs, self._tensor(targets), self.loss, bool(self.probabilities)))
+        return float(self.objective(outputs, self._tensor(targets)))
 
     def gives_probabilities(self, inputs: Array) -> bool:
         with torch.enable_grad(), mode(self.module, training=False):
@@ -94,8 +106,8 @@ class TorchLearner(Learner):
 
     def _evaluated(self, w: Array, inputs: Array) -> Any:
         with torch.no_grad(), mode(self.module, training=False):
-            named = self._named(self._cast(self.packing.split(self.place(w.copy()))))
-            return functional_call(self.holder, named, (self._tensor(inputs), lambda outputs: outputs))
+            tensors = self._cast(self.packing.split(self.place(w.copy())))
+            return self.call(tensors, self._tensor(inputs), None, lambda outputs: outputs)
 
     def differentiate(self, w: Any, inputs: Any, targets: Any, out: Any, rate: float | None) -> Any:
         views = self.packing.split(w)
@@ -104,19 +116,21 @@ class TorchLearner(Learner):
             tensors[index] = tensors[index].clone()
         for index in self.parameters:
             tensors[index] = tensors[index].detach().requires_grad_()
-        addresses = [tensor.data_ptr() for tensor in tensors]
+        addresses = {index: tensor.data_ptr() for index, tensor in tensors.items()}
         with torch.enable_grad():
             if w.ndim > 1:
-                loss = vmap(self._loss_of, randomness="different")(self._named(tensors), inputs, targets)
+                loss = vmap(self._loss_of, randomness="different")(tensors, inputs, targets)
                 loss.sum().backward()
             else:
-                loss = self._loss_of(self._named(tensors), inputs, targets, backward=True)
+                loss = self._loss_of(tensors, inputs, targets, backward=True)
+        for index in self.extra_states:
+            tensors[index] = self.module.state_dict()[self.packing.names[index]]
         outs = self.packing.split(out) if rate is None else views
-        for view, target, source in zip(views, outs, self.sources, strict=True):
+        for index, source in self.sources.items():
             tensor = tensors[source]
             if source in self.statistics or tensor.data_ptr() != addresses[source]:  # or `.data` was assigned
-                view.copy_(tensor.detach())
-            self.deliver(tensor, tensor.grad if tensor.is_leaf else None, target, rate)
+                views[index].copy_(tensor.detach())
+            self.deliver(tensor, tensor.grad if tensor.is_leaf else None, outs[index], rate)
         return loss.detach()
 
     def deliver(self, tensor: Any, gradient: Any, target: Any, rate: float | None) -> None:
@@ -126,22 +140,22 @@ class TorchLearner(Learner):
         elif gradient is not None:
             target.sub_(gradient.to_dense().to(target.dtype) * rate)
 
-    def _loss_of(self, named: dict[str, Any], inputs: Any, targets: Any, backward: bool = False) -> Any:
+    def call(self, tensors: Mapping[int, Any], inputs: Any, targets: Any, then: Callable[[Any], Any]) -> Any:
+        """What `then` makes of the module's outputs with these tensors."""
+        named = self.constants | {path: tensors[index] for path, index in self.paths.items()}
+        return functional_call(self.holder, named, (inputs, targets, then), tie_weights=False)
+
+    def _loss_of(self, tensors: Mapping[int, Any], inputs: Any, targets: Any, backward: bool = False) -> Any:
         def finish(outputs: Any) -> Any:
-            if self.probabilities is None:
-                self.probabilities = self.loss is None and are_probabilities(outputs)
-            loss = loss_of(outputs, targets, self.loss, self.probabilities)
+            loss = self.objective(outputs, targets, check=backward)
             if backward:
                 loss.sum().backward()
             return loss
 
-        return functional_call(self.holder, named, (inputs, finish), tie_weights=len(self.distinct) < len(self.tensors))
+        return self.call(tensors, inputs, targets, finish)
 
-    def _cast(self, views: Sequence[Any]) -> list[Any]:
-        return [view.to(own.dtype) for view, own in zip(views, self.tensors, strict=True)]
-
-    def _named(self, tensors: Sequence[Any]) -> dict[str, Any]:
-        return {f"held.{self.packing.names[index]}": tensors[index] for index in self.distinct}
+    def _cast(self, views: Mapping[int, Any]) -> dict[int, Any]:
+        return {index: view.to(self.tensors[index].dtype) for index, view in views.items()}
 
     def _rows(self, data: Any, clients: int | slice, rows: int) -> Any:
         return self._tensor(data[clients, :rows] if isinstance(data, np.ndarray) else data[clients])
@@ -167,6 +181,33 @@ class TorchLearner(Learner):
         with torch.random.fork_rng([] if on_cpu else [self.device], device_type=self.device.type):
             torch.default_generator.manual_seed(seed) if on_cpu else torch.manual_seed(seed)
             yield
+
+
+def unwrapped(module: Any) -> Any:
+    """Without the wrappers of DDP, `torch.compile` and Opacus, which watch the module's own tensors."""
+    if isinstance(module, torch.nn.DataParallel | torch.nn.parallel.DistributedDataParallel):
+        return unwrapped(module.module)
+    children = dict(module.named_children())
+    inner = [children[name] for name in ("_orig_mod", "_module") if name in children]
+    ours = type(module).__module__.partition(".")[0] in ("torch", "opacus")
+    return unwrapped(inner[0]) if inner and ours else module
+
+
+@contextmanager
+def fitting(module: Any) -> Iterator[None]:
+    """A module left in evaluation mode trains as usual. Layers that the user froze in a training one stay frozen."""
+    with ExitStack() as stack:
+        if not module.training:
+            stack.enter_context(mode(module, training=True))
+        for part in module.modules():
+            if isinstance(part, torch.nn.parallel.DistributedDataParallel) and part.process_group.size() > 1:
+                raise InvalidValueError(
+                    "fit trains in one process. Across several, use your loop in Client.correcting."
+                )
+            if vars(part).get("hooks_enabled"):  # Opacus's, which would keep a gradient for each row
+                part.disable_hooks()
+                stack.callback(part.enable_hooks)
+        yield
 
 
 @contextmanager
@@ -200,7 +241,12 @@ class Watched(LocalOptimizer):
 
     def __init__(self, optimizer: Any) -> None:
         self.optimizer, self.pace = optimizer, Pace()
-        self.is_sgd = type(optimizer) is torch.optim.SGD and len(set(self._settings())) == 1
+        self.is_sgd = type(optimizer) is torch.optim.SGD
+        self.notice()
+
+    def notice(self) -> None:
+        """A schedule may move the groups' rates apart at any step."""
+        self.is_sgd &= len(set(self._settings())) == 1
 
     def _settings(self) -> list[tuple[Any, ...]]:
         names = ("lr", "momentum", "dampening", "nesterov")
@@ -233,6 +279,6 @@ class FromFactory(Watched):
             self.views[index].grad = gradients[index]
         super().step(w, gradient)
         with torch.no_grad():
-            for index, source in enumerate(self.learner.sources):
+            for index, source in self.learner.sources.items():
                 if index != source:
                     self.views[index].copy_(self.views[source])

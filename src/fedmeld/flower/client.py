@@ -10,7 +10,8 @@ from urllib.parse import quote
 import numpy as np
 from flwr.app import ConfigRecord, Context, Message, MetricRecord, RecordDict
 
-from fedmeld.client.client import Client, Reply, Told
+from fedmeld.client.client import Client, Reply
+from fedmeld.client.pairing import Told
 from fedmeld.errors import InvalidValueError, MismatchError
 from fedmeld.flower import protocol
 from fedmeld.flower.blobs import decode, encode, from_record, to_record
@@ -22,6 +23,10 @@ from fedmeld.round.update import Update
 from fedmeld.steps.clients import FedProx
 
 _STATE = "fedmeld.state"
+
+
+class _Client(Client):
+    _names_unchanged = False  # Flower's own strategies need every tensor
 
 
 class Site:
@@ -90,8 +95,8 @@ class Site:
                 tensors = Layout.of(own).arrange(given)
             except MismatchError as error:
                 raise MismatchError(f"The server's model does not fit this client's: {error}.") from None
-            copies = [np.array(read_whole(tensor)) for tensor in tensors]
-            model.load_state_dict(rebuild(form_of(own.container), copies, "cpu"))
+            arrays = [np.require(read_whole(tensor), requirements="W") for tensor in tensors]
+            model.load_state_dict(rebuild(form_of(own.container), arrays, "cpu"))
         return model
 
     def reply(self, update: Update, **metrics: float) -> Any:
@@ -121,8 +126,8 @@ class Site:
 
     def _recalled(self) -> Client:
         if record := self._context.state.array_records.get(_STATE):
-            return Client(self.name, decode(from_record(record)).container)
-        return Client(self.name, Client.load(self._file).state if self._file and self._file.exists() else None)
+            return _Client(self.name, decode(from_record(record)).container)
+        return _Client(self.name, Client.load(self._file).state if self._file and self._file.exists() else None)
 
     def _remember(self) -> None:
         if self._client.state:

@@ -8,7 +8,6 @@ import numpy as np
 from fedmeld.client.loop import Clients
 from fedmeld.errors import ModelError, StrategyError
 from fedmeld.models.containers import flatten
-from fedmeld.models.layout import Layout
 from fedmeld.models.tensors import Array
 from fedmeld.round.update import Update
 from fedmeld.simulation.attacks import Attack
@@ -109,8 +108,8 @@ class _OwnTraining(Clients):
             result = self.plan.train(model, *network.given_data(feed.features[rows], feed.labels[rows]))
         update = result if isinstance(result, Update) else Update(model if result is None else result)
         try:
-            w = self.packing.pack(Layout.of(flatten(network.initial)).arrange(flatten(update.model)))
+            w = self.packing.pack(self.packing.arrange(flatten(update.model), update.unchanged, start[0]))
         except ModelError as error:
             raise ModelError(f"train must return the trained model, or None if it trains in place: {error}.") from None
         steps = np.array([update.steps or 0.0])
-        return Trained(w[None], steps, steps * (update.lr or 0.0), {})
+        return Trained(w[None], steps, steps * (update.lr or 0.0), {}, held_by=[{}] * len(self.algorithms))

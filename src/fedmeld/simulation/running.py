@@ -21,9 +21,10 @@ from fedmeld.simulation.partitions import Partition
 from fedmeld.simulation.result import Run
 from fedmeld.simulation.setup import Setup
 from fedmeld.simulation.simulation import Replies, Simulation
-from fedmeld.simulation.store import StateLog, check_same_settings, write_description
+from fedmeld.simulation.store import StateLog, check_same_settings, stored_settings, write_description
 from fedmeld.specs.text import one
 from fedmeld.steps.base import State
+from fedmeld.steps.privacy import PrivateMean
 
 _MOST_SKIPPED = 50
 _BLOWN_UP = 20
@@ -91,14 +92,26 @@ class Runner:
         if folder and rounds_in(folder):
             if not resume:
                 raise CheckpointError(f"{folder} already holds a run. Resume it, or choose another folder.")
-            check_same_settings(folder, self._settings())
-            simulation.server = Server.load(folder, **simulation.callables())
+            self._resume(folder)
             simulation.clients.states = self.log.read(simulation.server.round) if self.log else {}
         else:
             if folder:  # first, so that a round is never there without it
                 self._describe(folder)
             simulation.server = simulation.new_server(checkpoints=folder)
         self.server = simulation.server
+
+    def _resume(self, folder: Path) -> None:
+        simulation, stored = self.simulation, stored_settings(folder)
+        server = Server.load(folder, **simulation.callables())
+        # The first release kept frozen parameters as buffers, and under privacy it froze those.
+        former = simulation.strategy.with_settings(PrivateMean, freeze_buffers=True)
+        if simulation.model.layout.frozen.size and server.strategy == former:
+            simulation.strategy = former
+        settings = self._settings()
+        if server.strategy == simulation.strategy and "#" not in settings["strategy"]:
+            del settings["strategy"]  # its text grows when a step gains a setting
+        check_same_settings(folder, stored, settings)
+        simulation.resume(server)
 
     def run(self, advance: Callable[[int, int], None] = lambda *_: None) -> Run:
         # Rejections are in the history. Without a handler, logging would print each one.

@@ -19,6 +19,7 @@ from fedmeld.simulation.attacks import Attack, View
 from fedmeld.simulation.clients import SimulatedClients
 from fedmeld.simulation.evaluation import Evaluator, Scores
 from fedmeld.simulation.federation import Federation, Shards, federate
+from fedmeld.simulation.models.base import LayoutOf
 from fedmeld.simulation.models.choice import simulated_model
 from fedmeld.simulation.setup import Setup
 from fedmeld.specs.text import one
@@ -72,31 +73,40 @@ class Simulation:
         self.setup, self.strategy = setup, strategy_for(setup)
         self.attack = None if setup.attack in (None, "none") else one(setup.attack, Attack)
         self.data = data or federate(setup, needs_server_rows(self.strategy))
-        self.model = simulated_model(setup, self.data, self.strategy)
-        self.evaluator = Evaluator(setup, self.data, self.model, self.attack)
-        self.clients = SimulatedClients(setup, self.data, self.model, self.strategy.algorithms)
         self.places = {name: place for place, name in enumerate(self.data.names)}
         self.attackers = self._attackers()
-        if self.attack:
-            self.clients.poison(self.attack, sorted(self.attackers))
         if (setup.attack_until or setup.attack_from) < setup.attack_from:
             raise InvalidValueError(f"attack_until={setup.attack_until} is before attack_from={setup.attack_from}.")
         self.keeps_state = bool(self.strategy.algorithms or (self.attack and self.attack.looks_back))
+        self._build(self.strategy.layout)
 
     def attacking(self) -> bool:
         """Whether the attack is on in the next round."""
         return self.setup.attack_from <= self.server.round + 1 <= (self.setup.attack_until or math.inf)
 
+    def _build(self, layout_of: LayoutOf) -> None:
+        self.model = simulated_model(self.setup, self.data, layout_of)
+        self.evaluator = Evaluator(self.setup, self.data, self.model, self.attack)
+        self.clients = SimulatedClients(self.setup, self.data, self.model, self.strategy.algorithms)
+        if self.attack:
+            self.clients.poison(self.attack, sorted(self.attackers))
+
+    def resume(self, server: Server) -> None:
+        """A stored run keeps its tensors' roles, which its clients' vectors follow."""
+        self.server = server
+        if server.layout.roles != self.model.layout.roles:
+            self._build(lambda _: server.layout)
+
     def callables(self) -> dict[str, Any]:
         """For the server, which holds a few rows of its own."""
-        rows, network = self.data.server, self.model
+        rows = self.data.server
 
         def validate(model: Model) -> float:
-            return self.evaluator.merit(network.vector(model), rows)
+            return self.evaluator.merit(self.model.vector(model), rows)
 
         def trusted_update(model: Model) -> Model:
             seed = self.setup.seed, _TRUSTED, self.server.round
-            return network.given(self.clients.train_on(rows, network.vector(model), seed))
+            return self.model.given(self.clients.train_on(rows, self.model.vector(model), seed))
 
         return {f.__name__: f for f in (validate, trusted_update) if self.strategy.needs(f.__name__)}
 
@@ -126,7 +136,7 @@ class Simulation:
 
         def updates() -> list[Update]:
             return [
-                block.update(trained, row, names[client], len(self.data.train.of(client)))
+                block.update(trained, row, names[client], len(self.data.train.of(client)), block.packing.sent)
                 for client, (block, trained, row) in replies.items()
             ]
 
@@ -174,7 +184,7 @@ class Simulation:
     def _start(self) -> tuple[Array, list[slice]]:
         """The trained part of the first model, and where its layers lie."""
         packing = self.model.packing
-        trained = [k for k, place in enumerate(packing.places) if place.stop <= packing.shared.stop]
+        trained = [k for k, place in sorted(packing.places.items()) if place.stop <= packing.shared.stop]
         places = [packing.places[k] for k in trained]
         layers = layers_of([packing.names[k] for k in trained]).values()
         spans = [slice(places[layer[0]].start, places[layer[-1]].stop) for layer in layers]

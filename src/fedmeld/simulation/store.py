@@ -22,10 +22,13 @@ def write_description(folder: Path, description: dict[str, Any]) -> None:
         temporary.write_bytes(sealed({"format": FORMAT} | description))
 
 
-def check_same_settings(folder: Path, settings: dict[str, Any]) -> None:
+def stored_settings(folder: Path) -> Any:
     if not (folder / SIMULATION).exists():
         raise CheckpointError(f"The run in {folder} is not a simulation's.")
-    stored = unsealed(folder / SIMULATION)["settings"]
+    return unsealed(folder / SIMULATION)["settings"]
+
+
+def check_same_settings(folder: Path, stored: dict[str, Any], settings: dict[str, Any]) -> None:
     for name, value in json.loads(json.dumps(settings)).items():
         if name != "rounds" and stored.get(name, value) != value:
             raise CheckpointError(f"The run in {folder} has {name} = {stored[name]!r:.80}, not {value!r:.80}.")

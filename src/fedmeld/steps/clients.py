@@ -38,6 +38,8 @@ class Trained(NamedTuple):
     held: Mapping[str, Array]
     """What `ClientAlgorithm.hold` gave, as the steps left it."""
     losses: Array | None = None
+    held_by: Sequence[Mapping[str, Array]] = ()
+    """The same for each algorithm, since two may use one name."""
 
 
 class Block(ABC):

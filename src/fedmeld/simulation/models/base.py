@@ -8,10 +8,15 @@ from fedmeld.client.learner import Batch, Learner
 from fedmeld.client.packing import Packing
 from fedmeld.errors import InvalidValueError
 from fedmeld.kernels import threads
-from fedmeld.models.containers import Model, flatten, form_of, rebuild
+from fedmeld.models.containers import Flat, Model, flatten
+from fedmeld.models.layout import Layout
 from fedmeld.models.tensors import Array
+from fedmeld.round.instructions import Instructions
 from fedmeld.steps.clients import Vectors
 from fedmeld.strategy import Strategy
+
+type LayoutOf = Callable[[Flat], Layout]
+"""What the server makes of a model."""
 
 
 class SimulatedModel(Learner):
@@ -25,17 +30,17 @@ class SimulatedModel(Learner):
     threaded = False
     """Whether several blocks may train at once."""
 
-    def __init__(self, initial: Model, strategy: Strategy, features: Array) -> None:
+    def __init__(self, initial: Model, layout_of: LayoutOf, features: Array) -> None:
         self.initial, self.features, flat = initial, features, flatten(initial)
-        layout = strategy.layout(flat)
-        self.packing, self.form = Packing(flat, layout.trained.indices, layout.local.indices), form_of(flat.container)
+        self.layout = layout_of(flat)
+        self.packing = Packing(flat, Instructions.of(Strategy(), self.layout, 0, {}))
 
     def vector(self, model: Model) -> Array:
         return self.packing.pack(flatten(model).tensors)
 
     def given(self, w: Array) -> Model:
         """A model for the user's functions, which may change it."""
-        return rebuild(self.form, self.packing.tensors(w.copy()))
+        return self.packing.rebuilt(w)
 
     def given_data(self, features: Array, labels: Array) -> tuple[Any, Any]:
         return features, labels

@@ -19,10 +19,9 @@ from fedmeld.errors import InvalidValueError
 from fedmeld.kernels.threads import thread_count
 from fedmeld.models.tensors import Array
 from fedmeld.simulation.federation import Federation
-from fedmeld.simulation.models.base import SimulatedModel
+from fedmeld.simulation.models.base import LayoutOf, SimulatedModel
 from fedmeld.simulation.models.block_learner import BlockLearner
 from fedmeld.simulation.setup import Setup
-from fedmeld.strategy import Strategy
 
 _BLOCK_VALUES = {"cpu": 5 << 18, "other": 1 << 26}
 
@@ -59,8 +58,8 @@ class _ForwardModeWatch(TorchFunctionMode):  # type: ignore[misc]
 
 
 class Module(SimulatedModel):
-    def __init__(self, module: Any, data: Federation, strategy: Strategy, setup: Setup) -> None:
-        super().__init__(module.cpu() if module.training else module.cpu().train(), strategy, data.features)
+    def __init__(self, module: Any, data: Federation, layout_of: LayoutOf, setup: Setup) -> None:
+        super().__init__(module.cpu() if module.training else module.cpu().train(), layout_of, data.features)
         try:
             self.device = torch.empty(0, device=setup.device).device
         except (RuntimeError, AssertionError) as error:
@@ -130,7 +129,8 @@ class Module(SimulatedModel):
     def learner(self) -> TorchLearner:
         if not hasattr(self._local, "learner"):  # a module holds the tensors that it is run with
             learner = self._kind(copy.deepcopy(self.initial).to(self.device), self.packing, self.loss)
-            learner.batched, learner.draws, learner.probabilities = self._batched, self._draws, self._gives_chances
+            learner.batched, learner.draws = self._batched, self._draws
+            learner.objective.probabilities = self._gives_chances
             self._local.learner = learner
         if self._threads and torch.get_num_threads() != self._threads:
             torch.set_num_threads(self._threads)
@@ -152,7 +152,7 @@ class Module(SimulatedModel):
 
     def given(self, w: Array) -> Any:
         module = copy.deepcopy(self.initial)
-        module.load_state_dict(super().given(w))
+        self.packing.load(w, module)
         return module.to(self.device)
 
     def given_data(self, features: Array, labels: Array) -> tuple[Any, Any]:

@@ -1,6 +1,6 @@
 """The built-in linear model and multilayer perceptron, in NumPy."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import pairwise
 
 import numpy as np
@@ -9,8 +9,7 @@ from fedmeld.client.learner import Batch
 from fedmeld.models.tensors import Array
 from fedmeld.simulation.federation import Federation
 from fedmeld.simulation.models import dense
-from fedmeld.simulation.models.base import SimulatedModel
-from fedmeld.strategy import Strategy
+from fedmeld.simulation.models.base import LayoutOf, SimulatedModel
 
 _BLOCK_VALUES = 5 << 18
 
@@ -20,13 +19,13 @@ class Network(SimulatedModel):
 
     threaded = True
 
-    def __init__(self, hidden: Sequence[int], data: Federation, strategy: Strategy, seed: int) -> None:
+    def __init__(self, hidden: Sequence[int], data: Federation, layout_of: LayoutOf, seed: int) -> None:
         features = data.features.reshape(len(data.features), -1).astype(np.float32, order="C", copy=False)
         rng, initial = np.random.default_rng([seed, 1]), {}
         for layer, (inputs, outputs) in enumerate(pairwise([features.shape[1], *hidden, len(data.classes) or 1])):
             for name, shape in (("weight", (outputs, inputs)), ("bias", (outputs,))):
                 initial[f"{2 * layer}.{name}"] = rng.uniform(-(inputs**-0.5), inputs**-0.5, shape).astype(np.float32)
-        super().__init__(initial, strategy, features)
+        super().__init__(initial, layout_of, features)
         self.classifies, self.block_size = bool(data.classes), max(_BLOCK_VALUES // self.packing.size, 1)
 
     def descend(self, w: Array, direction: Array, rate: float) -> None:
@@ -70,12 +69,12 @@ class Network(SimulatedModel):
         return means
 
 
-def _forward(tensors: Sequence[Array], inputs: Array) -> list[Array]:
+def _forward(tensors: Mapping[int, Array], inputs: Array) -> list[Array]:
     """Each layer's input, and then the last one's output."""
     activations = [inputs]
-    for weight, bias in zip(tensors[::2], tensors[1::2], strict=True):
+    for index in range(0, len(tensors), 2):
         if len(activations) > 1:
             np.maximum(activations[-1], 0, out=activations[-1])
-        activations.append(dense.forward(activations[-1], weight))
-        activations[-1] += bias[..., None, :]
+        activations.append(dense.forward(activations[-1], tensors[index]))
+        activations[-1] += tensors[index + 1][..., None, :]
     return activations
