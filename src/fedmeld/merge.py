@@ -1,8 +1,7 @@
 """One merge, with no state: `aggregate`."""
 
-import json
 import os
-import sys
+import threading
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
@@ -13,19 +12,17 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fedmeld.cohort.passes import NonFiniteError
-from fedmeld.errors import BadValuesError, DivergedError, InvalidValueError, ModelError, StrategyError, each, warn
-from fedmeld.files import folders
+from fedmeld.errors import BadValuesError, DivergedError, InvalidValueError, StrategyError, each, warn
 from fedmeld.files.disk import Spool
 from fedmeld.files.formats.safetensors import Spec, put_whole
 from fedmeld.files.inputs import PATHS, Inputs
-from fedmeld.lora import stand_ins
-from fedmeld.lora.adapter import read_adapter
-from fedmeld.lora.merger import Merger, checked_rank
+from fedmeld.files.merged_adapter import AdapterFolders
+from fedmeld.models.adapters import Facts, Rank
 from fedmeld.models.budget import HELD_BYTES, budget, within
 from fedmeld.models.containers import Flat, Model, flatten, form_of, positions, rebuild
 from fedmeld.models.naming import Patterns, listed
 from fedmeld.models.roles import Declared
-from fedmeld.models.tensors import Tensor, is_torch
+from fedmeld.models.tensors import Array, is_torch
 from fedmeld.round.agreement import Agreement, agreement, usual_model
 from fedmeld.round.checks import check_finite
 from fedmeld.round.intake import AT_HAND, Intake, Policy
@@ -45,8 +42,6 @@ class Merged(NamedTuple):
     """Or the path that it was written to."""
     setting: Setting
     outcome: Outcome
-    error: float | None = None
-    """For adapters, the relative error of cutting them to a rank."""
 
 
 def aggregate(
@@ -68,7 +63,7 @@ def aggregate(
 
     Where models differ in a tensor's dtype, the result takes the majority's. A model that holds NaN,
     infinity or values beyond that dtype is left out with a warning. Any other flaw is an error.
-    PEFT LoRA folders merge as their products B·A, into a dict that also has `.config` and `.error`.
+    LoRA's factors merge as their products B·A. PEFT folders give a dict that also has `.config` and `.error`.
 
     Args:
         models: Arrays, lists or (nested) dicts of arrays, torch modules, or paths of files or folders;
@@ -84,7 +79,8 @@ def aggregate(
         output: A file or folder to write the result to as it is made. Its path is then returned.
         memory: The most memory for reading files, mapped pages included: bytes, or a text such as
             "500MB". The default is 1 GB.
-        rank: For LoRA adapters, the rank to cut each product to. Without it, the merge is exact.
+        rank: For LoRA adapters, the rank to cut each product to. Without it, PEFT folders merge exactly,
+            and other factors keep their rank.
     """
     declared = Declared(listed(buffers), listed(frozen), listed(trained))
     merged = merge(models, strategy, weights, base, names, declared, seed, output, memory, rank)
@@ -117,22 +113,37 @@ def merge(
     given, subjects = (models, request.names) if base is None else ([*models, base], [*request.names, None])
     if output is None and rank is None and not _any_path(frozenset(map(type, given))):
         return _Merge(request, given, subjects).in_memory()
-    inputs = Inputs(given, subjects, output)
-    if inputs.adapters:
-        return _merge_adapters(request, inputs, checked_rank(rank))
-    if checked_rank(rank):
-        raise InvalidValueError(f"rank applies only to LoRA adapters, which are folders with {folders.ADAPTER_CONFIG}.")
-    job = _Merge(request, inputs.models(), subjects)
-    if inputs.destination is None:
-        first = inputs.opened[job.agreed.reference]
-        merged = job.in_memory(first.device if first else None)
-        inputs.check_unchanged()
-        return merged
-    layout = job.agreed.layout
-    specs = dict(zip(layout.names, map(Spec, layout.shapes, layout.dtypes), strict=True))
-    with inputs.writing(specs, job.form(), str(strategy)) as put:
-        result = job.run(lambda index, start, values: put(layout.names[index], start, values))
-    return Merged(inputs.destination.path, *result)
+    inputs, rank = Inputs(given, subjects, output), None if rank is None else checked_count("rank", rank)
+    adapters = AdapterFolders(inputs) if inputs.adapters else None
+    request = request._replace(rank=rank or "exact", facts=adapters.facts) if adapters else request._replace(rank=rank)
+    job = _Merge(request, adapters.models if adapters else inputs.models(), subjects)
+    if rank and not job.agreed.layout.roles.pairs:
+        raise InvalidValueError("rank applies only to LoRA adapters, and these models have no pair of trained factors.")
+    return (_to_files if inputs.destination else _to_memory)(job, inputs, adapters)
+
+
+def _to_memory(job: "_Merge", inputs: Inputs, adapters: AdapterFolders | None) -> Merged:
+    first = inputs.opened[job.agreed.reference]
+    model, setting, outcome = job.in_memory(first.device if first and not adapters else None)
+    inputs.check_unchanged()
+    return Merged(adapters.merged(model, outcome.error or 0.0) if adapters else model, setting, outcome)
+
+
+def _to_files(job: "_Merge", inputs: Inputs, adapters: AdapterFolders | None) -> Merged:
+    assert inputs.destination is not None
+    layout, strategy = job.agreed.layout, str(job.request.strategy)
+    if job.request.rank is None:
+        specs = dict(zip(layout.names, map(Spec, layout.shapes, layout.dtypes), strict=True))
+        with inputs.writing(specs, job.form(), strategy) as put:
+            result = job.run(lambda index, start, values: put(layout.names[index], start, values.reshape(-1)))
+        return Merged(inputs.destination.path, *result)
+    tensors, setting, outcome = job.spooled()
+    if adapters:
+        adapters.write(adapters.merged(tensors, outcome.error or 0.0), strategy)
+    else:
+        with inputs.writing({name: Spec(t.shape, t.dtype) for name, t in tensors.items()}, job.form(), strategy) as put:
+            put_whole(put, tensors)
+    return Merged(inputs.destination.path, setting, outcome)
 
 
 class _Request(NamedTuple):
@@ -141,6 +152,9 @@ class _Request(NamedTuple):
     weights: Sequence[Any]
     declared: Declared
     seed: int
+    rank: Rank = None
+    facts: Facts | None = None
+    """What the result's config will say."""
 
 
 class _Merge:
@@ -155,7 +169,7 @@ class _Merge:
 
     def _agreement(self, reference: int, find_masks: bool) -> Agreement:
         def agree(model: int) -> Agreement:
-            return agreement(self.models, model, self.base, self.request.declared, find_masks)
+            return agreement(self.models, model, self.base, self.request.declared, find_masks, self.request.facts)
 
         return each(agree, [reference], [self.request.names[reference]])[0]
 
@@ -170,6 +184,21 @@ class _Merge:
             tensors = [copies.get(layout.ties.get(index, index), tensor) for index, tensor in enumerate(tensors)]
         return Merged(rebuild(self.form(), tensors, device), setting, outcome)  # type: ignore[arg-type]
 
+    def spooled(self) -> Merged:
+        """Into a temporary file, where the ranks, and so an output's header, are known only at the end."""
+        layout, spool, turn = self.agreed.layout, Spool(), threading.Lock()
+        slots = list(map(spool.reserve, layout.shapes, layout.dtypes))
+
+        def put(index: int, start: int, values: Array) -> None:
+            if values.ndim > 1:  # a factor, which comes whole
+                with turn:
+                    slots[index] = spool.reserve(values.shape, values.dtype)
+            if values.size:
+                spool.put(slots[index], start, values)
+
+        setting, outcome = self.run(put)
+        return Merged(dict(zip(layout.names, slots, strict=True)), setting, outcome)
+
     def run(self, sink: Sink | None = None) -> tuple[Setting, Outcome]:
         """Bad values and masks of −inf are rare, so they are looked for only once a first try has met one."""
         with suppress(BadValuesError, DivergedError, NonFiniteError):
@@ -177,11 +206,13 @@ class _Merge:
         return self._try(self._agreement(self.agreed.reference, find_masks=True), sink, careful=True)
 
     def _try(self, agreed: Agreement, sink: Sink | None, careful: bool) -> tuple[Setting, Outcome]:
-        (strategy, names, weights, _, seed), layout = self.request, agreed.layout
+        (strategy, names, weights, _, seed, rank, _), layout = self.request, agreed.layout
         if layout.buffers.size:
             strategy.privacy.check_statistics(layout.names[layout.buffers.indices[0]])
+        if layout.roles.pairs:
+            each(strategy.check_fits, [layout], [names[agreed.reference]])
         base = self.base and each(layout.conform, [self.base], [None])[0]
-        setting = Setting(strategy, layout, base, agreed.kept, seed, remembers=False)
+        setting = Setting(strategy, layout, base, agreed.kept, seed, remembers=False, rank=rank)
         if careful and base:
             check_finite(setting, base, "The base model")
         intake = Intake(setting, Policy(True, not careful, names[agreed.reference]))
@@ -193,37 +224,6 @@ class _Merge:
         if not any(entry.weight for entry in admitted.entries) and not admitted.rejected:
             raise InvalidValueError("The weights sum to zero.")
         return setting, run(setting, admitted, sink)
-
-
-def _merge_adapters(request: _Request, inputs: Inputs, rank: int | None) -> Merged:
-    destination = inputs.destination
-    stand_ins.check_strategy(request.strategy)
-    if destination and not destination.is_folder:
-        raise ModelError(f"Output {str(destination.path)!r}: a merged adapter needs its config, so name a folder.")
-    pairs = [
-        (folder, model.flat) for folder, model in zip(inputs.folders, inputs.opened, strict=True) if folder and model
-    ]
-    with np.errstate(all="ignore"):
-        merger = Merger(each(lambda pair: read_adapter(*pair), pairs, inputs.labels), request.names, request.strategy)
-    job = _Merge(request, merger.models(), inputs.labels)
-    layout = job.agreed.layout
-    if destination is None:
-        setting, outcome = job.run()
-        adapter = merger.adapter(dict(zip(layout.names, outcome.tensors, strict=True)), rank, Spool(sys.maxsize))
-        return Merged(adapter, setting, outcome, adapter.error)
-    # The ranks, and so the file's header, are known only at the end. Until then all waits in a spool.
-    spool, files = Spool(), inputs.agreed_files()
-    slots = list(map(spool.reserve, layout.shapes, layout.dtypes))
-    setting, outcome = job.run(lambda index, start, values: spool.put(slots[index], start, values))
-    merged: dict[str, Tensor] = dict(zip(layout.names, slots, strict=True))
-    adapter = merger.adapter(merged, rank, spool)
-    files.pop(folders.CONFIG, None)  # loaders would take the folder for a whole model
-    files[folders.ADAPTER_CONFIG] = json.dumps(adapter.config, indent=2).encode() + b"\n"
-    specs = {name: Spec(tensor.shape, tensor.dtype) for name, tensor in adapter.items()}
-    notes = {"strategy": str(request.strategy), "error": adapter.error}
-    with destination.folder(folders.ADAPTER_WEIGHTS, specs, files, notes, shard=False) as put:
-        put_whole(put, adapter)
-    return Merged(destination.path, setting, outcome, adapter.error)
 
 
 def _check_runs_once(strategy: Strategy, base: Model) -> None:

@@ -111,6 +111,20 @@ class Strategy:
         declared = Declared(*map(listed, (buffers, frozen, trained)))
         return Layout.of(model, roles_of(model, declared, self.local_tensors(model)))
 
+    def check_fits(self, layout: Layout) -> None:
+        """Raise if it cannot merge such models rightly."""
+        for step in self.algorithms if layout.pairs else ():
+            own = {
+                name
+                for name in ("receive", "tell", "keep")
+                if getattr(type(step), name) is not getattr(ClientAlgorithm, name)
+            }
+            if "receive" in own and len(own) > 1:
+                raise StrategyError(
+                    f"{step.name} pairs state on the server with state on the clients, and LoRA's factors are trained "
+                    "apart but merged as products. Freeze every A, so that the Bs merge as they are, or use fedprox."
+                )
+
     def local_tensors(self, model: Flat) -> frozenset[str]:
         return frozenset[str]().union(*(step.local_tensors(model) for step in self.algorithms))
 

@@ -2,6 +2,7 @@
 
 import copy
 import json
+import re
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +12,7 @@ from numpy.testing import assert_allclose
 from safetensors.numpy import load_file, save_file
 
 import fedmeld as fm
-from fedmeld.lora import products
+from fedmeld.round import products
 
 SHAPES = {"up": (30, 17), "down": (5, 30)}
 
@@ -37,9 +38,17 @@ def save(name, factors, others=None, **config):
     return name
 
 
-def formed(tensors, scaling=1.0):
-    whole = {m: scaling * tensors[key(m, "B")].astype(float) @ tensors[key(m, "A")].astype(float) for m in SHAPES}
-    return whole | {"head": tensors["head"].astype(float)}
+def formed(tensors, config=None):
+    """Each layer's scaling comes from the config by PEFT's rule."""
+    config = config or tensors.config
+
+    def product(m):
+        alpha = next((v for k, v in config.get("alpha_pattern", {}).items() if k == f"^{m}"), config["lora_alpha"])
+        return (
+            alpha / len(tensors[key(m, "A")]) * tensors[key(m, "B")].astype(float) @ tensors[key(m, "A")].astype(float)
+        )
+
+    return {m: product(m) for m in SHAPES} | {"head": tensors["head"].astype(float)}
 
 
 def random_adapter(name, rng, rank, alpha=3.0):
@@ -47,7 +56,12 @@ def random_adapter(name, rng, rank, alpha=3.0):
         m: (rng.normal(size=(rows, rank)), rng.normal(size=(rank, columns))) for m, (rows, columns) in SHAPES.items()
     }
     save(name, factors, {"head": rng.normal(size=4).astype("f4") * 9}, lora_alpha=alpha)
-    return name, formed(load_file(f"{name}/adapter_model.safetensors"), alpha / rank)
+    return name, formed(load_file(f"{name}/adapter_model.safetensors"), {"lora_alpha": alpha})
+
+
+class ClampedMean(fm.Rule):
+    def combine(self, cohort, context):
+        return cohort.matrix().clip(-1, 1).mean(axis=0)
 
 
 def test_two_rank_one_adapters_merge_to_their_mean_product(fedmeld):
@@ -65,11 +79,12 @@ def test_two_rank_one_adapters_merge_to_their_mean_product(fedmeld):
     [
         "mean", "krum", "multi_krum(f=2)", "geometric_median", "mda(f=2)", "caf(f=2)", "smea(f=2)", "cge(f=2)",
         "monna(f=2, trusted='1')", "centered_clipping(steps=3)", "arc(f=2), nnm(f=2), geometric_median",
-        "bucketing, multi_krum(f=1)", "clip(5), mean, sgd(lr=0.7)",
+        "bucketing, multi_krum(f=1)", "clip(5), mean, sgd(lr=0.7)", "median", "nnm(f=2), trimmed_mean(f=2)",
+        "meamed(f=2)", "bulyan(f=1)", "private_mean(clip=9, insecure_noise_seed=1, noise_multiplier=0)", ClampedMean(),
     ],
 )  # fmt: skip
 @pytest.mark.parametrize("alpha", [3.0, 1e25])
-def test_distance_rules_agree_with_the_formed_products(strategy, alpha, rng, monkeypatch):
+def test_every_rule_agrees_with_the_formed_products(strategy, alpha, rng, monkeypatch):
     monkeypatch.setattr(products, "_MOST_STACKED_RANK", 9)
     sites, models = zip(*(random_adapter(str(k), rng, 1 + k % 4, 3.0 if k else alpha) for k in range(10)), strict=True)
     base_site, base = random_adapter("base", rng, 2)
@@ -107,24 +122,9 @@ def test_factors_that_cancel_cannot_hide_a_payload(rng):
 def test_a_scaling_that_is_not_finite_is_left_out(alpha, strategy, rng):
     sites = [random_adapter(str(k), rng, 2)[0] for k in range(5)]
     Path("1/adapter_config.json").write_text(json.dumps({"peft_type": "LORA", "r": 2, "lora_alpha": alpha}))
-    with pytest.warns(fm.FedmeldWarning, match="Left out model '1'.*scaling"):
+    with pytest.warns(fm.FedmeldWarning, match="Left out model '1'.*(scaling|overflows)"):
         merged = fm.aggregate(sites, strategy)
     assert_allclose(formed(merged)["up"], formed(fm.aggregate([sites[0], *sites[2:]], strategy))["up"], atol=1e-5)
-
-
-class ClampedMean(fm.Rule):
-    def combine(self, cohort, context):
-        return cohort.matrix().clip(-1, 1).mean(axis=0)
-
-
-@pytest.mark.parametrize(
-    "strategy", ["median", "nnm, trimmed_mean", "meamed", "bulyan", "private_mean(clip=1)", ClampedMean()]
-)
-def test_coordinate_rules_are_refused(strategy, rng):
-    base, *sites = (random_adapter(str(k), rng, 2)[0] for k in range(4))
-    with pytest.raises(fm.StrategyError, match="not low-rank"):
-        fm.aggregate(sites, strategy, base=base, output="out")
-    assert not Path("out").exists()
 
 
 @pytest.mark.parametrize(
@@ -155,7 +155,7 @@ def test_other_mistakes():
         ([one, "plain.npy"], {}, "only with adapters"),
         ([one], {"output": "out.safetensors"}, "name a folder"),
         ([one, f"{one}/adapter_model.safetensors"], {}, "given twice"),
-        ([one], {"rank": 0}, "one or more"),
+        ([one], {"rank": 0}, "rank"),
         (["plain.npy"], {"rank": 2}, "only to LoRA"),
         ([[1.0]], {"rank": 2}, "only to LoRA"),
     ]:
@@ -163,11 +163,106 @@ def test_other_mistakes():
             fm.aggregate(models, **options)
 
 
-def test_a_server_takes_bare_factors_as_ordinary_tensors():
-    sites = [save(f"site{k}", {"fc": (np.eye(2)[:, [k]], np.eye(2)[[k]])}) for k in range(2)]
-    server = fm.Server(sites[0])
-    server.step(sites)
-    assert server.model[key("fc", "A")].tolist() == [[0.5, 0.5]]
+def test_a_merge_at_the_clients_rank_keeps_their_config(rng):
+    config = {
+        "lora_alpha": 16, "use_rslora": True, "rank_pattern": {"down": 3}, "alpha_pattern": {"down": 5},
+        "peft_version": "0.18.0", "target_modules": ".*(up|down)", "base_model_name_or_path": "acme/small",
+    }  # fmt: skip
+    factors = {m: (rng.normal(size=(9, r)), rng.normal(size=(r, 8))) for m, r in (("up", 2), ("down", 3))}
+    sites = [save(name, factors, **config) for name in "ab"]
+    merged = fm.aggregate(sites)
+    assert merged.config.items() >= (config | {"r": 2}).items()
+    for name, tensor in load_file("a/adapter_model.safetensors").items():
+        assert_allclose(merged[name], tensor, atol=1e-6)
+    cut = fm.aggregate(sites, rank=1).config
+    assert (cut["r"], cut["use_rslora"], cut["target_modules"]) == (1, True, config["target_modules"])
+    alphas = {m: cut["alpha_pattern"].get(f"^{m}", cut["lora_alpha"]) for m in factors}
+    assert alphas == pytest.approx({"up": 16 / 2**0.5, "down": 5 / 3**0.5})
+
+
+@pytest.mark.parametrize("strategy", ["krum(f=1)", "median"])
+@pytest.mark.parametrize("options", [{}, {"rank": 2}, {"output": "out"}])
+def test_a_layer_that_only_an_outvoted_client_targets_is_left_out(strategy, options, rng):
+    pair = rng.normal(size=(6, 2)), rng.normal(size=(2, 6))
+    sites = [save(str(k), {"fc": pair} | ({} if k else {"bogus": pair})) for k in range(5)]
+    merged = fm.aggregate(sites, strategy, **options)
+    names = load_file("out/adapter_model.safetensors") if "output" in options else merged
+    assert set(names) == {key("fc", "A"), key("fc", "B")}
+
+
+def site(name, files=None, **config):
+    save(name, {"fc": (np.ones((2, 1)), np.ones((1, 2)))}, **config)
+    for file, content in (files or {}).items():
+        Path(name, file).write_text(content if isinstance(content, str) else json.dumps(content))
+    return name
+
+
+def model_named(name):
+    return {"base_model_name_or_path": name}
+
+
+def file(name, content):
+    return {"files": {name: content}}
+
+
+def tokenizer(*added):
+    tokens = [{"id": 2 + place, "content": token} for place, token in enumerate(added)]
+    return file("tokenizer.json", {"model": {"vocab": {"dog": 1, "cat": 0}}, "added_tokens": tokens})
+
+
+@pytest.mark.parametrize(
+    ("usual", "odd", "topic"),
+    [
+        (model_named("acme/small"), model_named("acme/large"), "base model.*base_model_name_or_path"),
+        (model_named("acme/small"), model_named("other/small"), "base model"),
+        (model_named("acme/small"), model_named("/data/checkpoint-9"), "base model"),
+        (file("vocab.txt", "cat\ndog\n"), file("vocab.json", {"dog": 0, "cat": 1}), "vocabulary"),
+        (file("spiece.model", "one"), file("spiece.model", "two"), "vocabulary"),
+        (tokenizer("<a>", "<b>"), tokenizer("<b>", "<a>"), "added tokens"),
+        (*(file("config.json", {"id2label": dict(enumerate(order))}) for order in ("xy", "yx")), "label order"),
+    ],
+)
+def test_an_adapter_for_another_model_is_refused_by_name(usual, odd, topic):
+    sites = [site("odd", **odd), site("oslo", **usual), site("bern", **usual)]
+    for models, base in ((sites, None), (sites[:1], "oslo")):
+        with pytest.raises(fm.ModelError, match=f"^Model 'odd'.*{topic}"):
+            fm.aggregate(models, base=base)
+    with pytest.raises(fm.ModelError, match=topic):
+        fm.aggregate(sites[:2])
+    for initial in ("oslo", load_file("oslo/adapter_model.safetensors")):
+        report = fm.Server(initial).step([bytes(fm.Update(name, client=name)) for name in sites])
+        assert report.accepted == ["bern", "oslo"]
+        assert re.search(topic, report.rejected["odd"])
+
+
+@pytest.mark.parametrize(
+    "spellings",
+    [
+        [
+            *map(
+                model_named,
+                ("acme/Small", "small", "/srv/models/small/", r"C:\hub\models--acme--small\snapshots\1f", None),
+            )
+        ],
+        [file("vocab.txt", "cat\r\ndog\r\n"), file("vocab.json", {"cat": 0, "dog": 1}), tokenizer("<pad>"), {}],
+        [file("config.json", {"id2label": dict(enumerate(order))}) for order in ("xy", "XY", ["LABEL_0", "LABEL_1"])],
+    ],
+)
+@pytest.mark.filterwarnings("ignore::fedmeld.FedmeldWarning")
+def test_other_spellings_of_the_same_model_merge(spellings):
+    merged = fm.aggregate([site(str(k), **spelling) for k, spelling in enumerate(spellings)])
+    assert_allclose(merged[key("fc", "B")], 1)
+
+
+def test_a_server_converts_each_clients_scaling_to_its_own(rng):
+    initial = random_adapter("initial", rng, 2, alpha=8)[0]
+    sites, models = zip(*(random_adapter(str(k), rng, 2, alpha=4 * (k + 1)) for k in range(3)), strict=True)
+    server = fm.Server(initial)
+    server.step(fm.Update(name, client=name) for name in sites)
+    u, values, vt = np.linalg.svd(fm.aggregate(models)["up"])
+    assert_allclose(formed(server.model, {"lora_alpha": 8})["up"], u[:, :2] * values[:2] @ vt[:2], atol=1e-4)
+    with pytest.raises(fm.RoundError, match=r"scaling.*PeftModel or an adapter folder"):
+        fm.Server(load_file("initial/adapter_model.safetensors")).step(sites)
 
 
 def llama():

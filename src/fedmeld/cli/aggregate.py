@@ -32,7 +32,7 @@ def aggregate(
     seed: Annotated[int, typer.Option(help="For steps that draw at random.")] = 0,
     memory: Annotated[str, typer.Option(metavar="SIZE", help="The most memory to use, mapped pages included.")] = "1GB",
     rank: Annotated[
-        int | None, typer.Option(help="Cut merged LoRA adapters to this rank. By default they are exact.")
+        int | None, typer.Option(help="Cut merged LoRA adapters to this rank. By default PEFT folders are exact.")
     ] = None,
     imports: Imports = None,
     as_json: AsJson = False,
@@ -58,7 +58,7 @@ def aggregate(
         complain(f"Warning: left out {name}: {reason}.")
     if as_json:
         summary = {"output": str(output), "strategy": str(steps), "f": report.f}
-        summary |= {} if merged.error is None else {"error": merged.error}
+        summary |= {} if merged.outcome.error is None else {"error": merged.outcome.error}
         print_json(summary | {"influence": report.influence, "left_out": report.rejected})
         return
     shown = [
@@ -66,9 +66,10 @@ def aggregate(
     ]
     print_table(["file", "influence"], shown)
     say(f"Wrote {output}: {steps} of {len(report.influence)} models, withstanding f={report.f}.")
-    if merged.error is not None:
-        cut = f"Cutting to rank {rank} leaves a relative error of {merged.error:.3g} in the products B·A."
-        say(cut if rank else "The products B·A are merged exactly.")
+    if (error := merged.outcome.error) is not None:
+        kept = f"rank {rank}" if rank else "their rank"
+        cut = f"Cutting to {kept} leaves a relative error of {error:.3g} in the products B·A."
+        say(cut if rank or error else "The products B·A are merged exactly.")
 
 
 def _numbers(text: str | None) -> list[float] | None:

@@ -10,6 +10,7 @@ import numpy as np
 
 from fedmeld.errors import FedmeldError, ModelError, listing
 from fedmeld.files import folders
+from fedmeld.files.adapters import with_facts
 from fedmeld.files.atomic import replacing
 from fedmeld.files.disk import File, Spool
 from fedmeld.files.formats import numpy, safetensors, torch
@@ -76,7 +77,7 @@ def open_model(name: str | os.PathLike[str], spool: Spool) -> Opened:
             model = _open_file(files[0], kind, spool)
     except OSError as error:
         raise ModelError(f"it cannot be opened ({error.strerror})") from error
-    flat = flatten(model)._replace(source=name)
+    flat = with_facts(flatten(model)._replace(source=name), path)
     return Opened(flat, kind, files)
 
 
@@ -142,7 +143,9 @@ def read_flat(model: Model, spool: Spool) -> Flat:
 
 def load_flat(model: Model) -> Flat:
     """As `read_flat`, but a file's container is that of its framework, and its tensors are in memory."""
-    return flatten(read_model(model))._replace(source=model) if isinstance(model, str | os.PathLike) else flatten(model)
+    if not isinstance(model, str | os.PathLike):
+        return flatten(model)
+    return with_facts(flatten(read_model(model))._replace(source=model), Path(model))
 
 
 def write_model(path: Path, model: Model, metadata: dict[str, str] | None = None) -> None:

@@ -10,6 +10,7 @@ import numpy as np
 
 from fedmeld.errors import BadValuesError, MismatchError, listing
 from fedmeld.models import quantised
+from fedmeld.models.adapters import VARIANT, Pair, described, factor_pairs, not_a_product, saved_name
 from fedmeld.models.containers import Flat, names_by_place, positions
 from fedmeld.models.dtypes import as_numbers, check_supported, dtypes_of, holds
 from fedmeld.models.naming import layers_of, plain_names
@@ -111,7 +112,31 @@ class Layout:
     @property
     def merged_size(self) -> int:
         """The length of the vector that the strategy's steps see."""
-        return self.trained.size
+        products = sum(math.prod(pair.sides) for pair in self.pairs)
+        return (
+            self.trained.size
+            + products
+            - sum(math.prod(self.shapes[k]) for k in self.factors.intersection(self.trained.indices))
+        )
+
+    @cached_property
+    def pairs(self) -> list[Pair]:
+        """LoRA's products. Raises if any of the factors cannot be merged as one."""
+        if not self.roles.pairs:
+            return []
+        ties = dict(self.roles.ties)
+        # A whole layer under a second name is merged once, but one factor cannot follow two products.
+        own = [pair for pair in self.roles.pairs if tuple(map(ties.get, pair)) not in self.roles.pairs]
+        if shared := [name for pair in own for name in pair if name in ties]:
+            raise not_a_product(f"the factor {shared[0]!r:.120} is tied to {ties[shared[0]]!r:.120}")
+        if variant := dict(self.roles.about).get(VARIANT):
+            raise not_a_product(f"its setting {variant!r:.60} is on")
+        return described(own, self.places, self.shapes)
+
+    @cached_property
+    def factors(self) -> frozenset[int]:
+        """The tensors that make up the products."""
+        return frozenset(index for pair in self.pairs for index in (pair.b, pair.a, pair.alpha) if index is not None)
 
     @cached_property
     def layers(self) -> dict[str, list[tuple[int, int]]]:
@@ -173,6 +198,10 @@ class Layout:
                     return [sent[int(place)] for place in given]
         if not ours.keys() >= set(given) and set(by_place := names_by_place(model)) == self.places.keys():
             return by_place
+        if factor_pairs(self.names) and not ours.keys() >= set(given):  # PEFT's files name tensors unlike its modules
+            saved = {saved_name(plain): name for plain, name in ours.items()}
+            if len(saved) == len(ours) and len(set(map(saved_name, given))) == len(given):
+                ours, given = saved, tuple(map(saved_name, given))
         return [ours.get(plain, name) for plain, name in zip(given, model.names, strict=True)]
 
     def check_dtypes(self, tensors: Sequence[Tensor]) -> None:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fedmeld.errors import InvalidValueError, listing
-from fedmeld.models.adapters import about, factor_pairs
+from fedmeld.models.adapters import about, possible_pairs
 from fedmeld.models.containers import Flat
 from fedmeld.models.naming import matching
 from fedmeld.models.statistics import statistics_of
@@ -52,8 +52,8 @@ def roles_of(model: Flat, declared: Declared, local: frozenset[str] = _NONE, fin
     # A tensor with two names has one role, whichever name was given it.
     local, frozen = _under_all_names(local, ties), _under_all_names(frozen, ties)
     statistics = _under_all_names((statistics - trained) | buffers, ties) - frozen - local
-    apart = statistics | frozen | local | {name for tie in ties for name in tie}
-    pairs = tuple(pair for pair in factor_pairs(model.names) if (apart | trained).isdisjoint(pair))
+    apart = statistics | frozen | local
+    pairs = tuple(pair for pair in possible_pairs(model) if (apart | trained).isdisjoint(pair))
     return Roles(statistics, variances & statistics, frozen - local, local, ties, pairs, about(model))
 
 

@@ -6,6 +6,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from fedmeld.errors import InvalidValueError, MismatchError
+from fedmeld.models.adapters import SCALING, Facts, about, factor_pairs
 from fedmeld.models.containers import Flat
 from fedmeld.models.dtypes import majority_dtypes
 from fedmeld.models.layout import Layout
@@ -50,16 +51,27 @@ def usual_model(models: Sequence[Flat]) -> int:
 
 
 def agreement(
-    models: Sequence[Flat], reference: int, base: Flat | None, declared: Declared, find_masks: bool
+    models: Sequence[Flat],
+    reference: int,
+    base: Flat | None,
+    declared: Declared,
+    find_masks: bool,
+    facts: Facts | None = None,
 ) -> Agreement:
     """Models that do not fit are passed over. The intake will name them."""
     model = models[reference]
     if base is not None and model.module is None:
         model = model._replace(module=base.module)
     roles = roles_of(model, declared, find_masks=False)
+    if is_adapter := bool(factor_pairs(model.names)):  # what no base says, the intake puts to the vote
+        roles = roles._replace(
+            about=tuple(
+                sorted((_usual_scaling(models) | dict(about(base) if base else ()) | dict(facts or {})).items())
+            )
+        )
     layout = Layout.of(model, roles)
     fitted = layout.is_exactly(models)
-    if fitted and not (find_masks or roles.frozen or roles.ties):
+    if fitted and not (find_masks or roles.frozen or roles.ties or is_adapter):
         return Agreement(reference, layout, True, ())
     arranged = []
     for each in models:
@@ -71,7 +83,15 @@ def agreement(
     with suppress(MismatchError):
         own = base and layout.arrange(base)
     roles, kept = _borne_out(layout, roles, arranged, own, matching(model.names, declared.frozen))
+    if is_adapter:  # a factor that only seemed frozen is one of a pair after all
+        pairs = roles_of(model._replace(module=None), declared, find_masks=False).pairs
+        roles = roles._replace(pairs=tuple(pair for pair in pairs if roles.frozen.isdisjoint(pair)))
     return Agreement(reference, Layout.of(model, roles, majority_dtypes(arranged)), False, kept)
+
+
+def _usual_scaling(models: Sequence[Flat]) -> dict[str, str]:
+    stated = Counter(text for model in models for topic, text in about(model) if topic == SCALING)
+    return next(({SCALING: text} for text, count in stated.items() if 2 * count > stated.total()), {})
 
 
 def _borne_out(

@@ -16,8 +16,10 @@ from fedmeld import kernels
 from fedmeld.cohort.geometry import LARGEST_SQUARED_NORM
 from fedmeld.cohort.passes import Point, Rows
 from fedmeld.errors import InvalidValueError, MismatchError, ModelError
+from fedmeld.models.adapters import about
 from fedmeld.models.containers import Flat
 from fedmeld.models.tensors import Array, Tensor, chunks, memory_of, same_values
+from fedmeld.round import facts
 from fedmeld.round.metrics import numeric
 from fedmeld.round.setting import Setting
 from fedmeld.round.update import Update
@@ -27,6 +29,7 @@ HEAVIEST = 1e100
 MOST_METRICS = 1000
 NOTHING: Mapping[str, float] = MappingProxyType({})
 
+_MOST_FACTS = 32
 _FEWEST_TO_TELL_A_DELTA = 100
 _FAR_MORE_STEPS, _FAR_OFF_PACE = 100, 10
 
@@ -44,6 +47,7 @@ class Entry:
     metrics: Mapping[str, float] = NOTHING
     extras: Mapping[str, float] = NOTHING
     round: object = None
+    about: Mapping[str, str] = MappingProxyType({})
 
 
 # What a client claims
@@ -67,6 +71,13 @@ def checked_metrics(metrics: Any) -> dict[str, float]:
     if isinstance(metrics, Mapping) and len(metrics) > MOST_METRICS:
         raise InvalidValueError(f"it reports more than the limit of {MOST_METRICS} metrics")
     return numeric(metrics)
+
+
+def checked_facts(update: Update, model: Flat) -> dict[str, str]:
+    stated = update.about or {}
+    if not isinstance(stated, Mapping) or len(stated) > _MOST_FACTS:
+        raise InvalidValueError(f"its about must be a mapping of at most {_MOST_FACTS} texts")
+    return dict(about(model)) | {str(topic): str(text) for topic, text in stated.items()}
 
 
 def checked_extras(update: Update, setting: Setting) -> dict[str, float]:
@@ -101,7 +112,12 @@ def _keeps_ties(entry: Entry, setting: Setting) -> None:
             )
 
 
-CHECKS: tuple[Callable[[Entry, Setting], None], ...] = (_began_from_this_round, _keeps_ties)
+def _means_the_same(entry: Entry, setting: Setting) -> None:
+    if entry.about and (difference := facts.mismatch(entry.about, setting.layout)):
+        raise ModelError(difference)
+
+
+CHECKS: tuple[Callable[[Entry, Setting], None], ...] = (_began_from_this_round, _keeps_ties, _means_the_same)
 
 
 # Their values

@@ -17,7 +17,7 @@ from fedmeld.files.models import read_flat
 from fedmeld.models.budget import HELD_BYTES
 from fedmeld.models.containers import Flat
 from fedmeld.models.tensors import Array, Moved, Tensor, read_range
-from fedmeld.round import checks
+from fedmeld.round import checks, facts
 from fedmeld.round.checks import CHECKS, COMPARISONS, Entry, Measured
 from fedmeld.round.setting import Setting
 from fedmeld.round.update import Update
@@ -86,7 +86,7 @@ class Intake:
             checks.check_separate([entry.name for entry in entries], models)  # type: ignore[arg-type]
         if self._all_named and self.setting.remembers:  # so that the order of arrival changes no bit
             entries.sort(key=lambda entry: entry.name)
-        return self.screened(entries, measure)
+        return self.screened(self._in_agreement(entries), measure)
 
     def admit_fitted(
         self, names: Sequence[str], models: Sequence[Flat], weights: Sequence[Any], measure: bool
@@ -145,6 +145,14 @@ class Intake:
             entries, rows, centre, norms, self._scores, self._rejected, self._repeated, self._replied.keys(), size
         )
 
+    def _in_agreement(self, entries: list[Entry]) -> list[Entry]:
+        """Under privacy there is no vote, since one client could then shut out another."""
+        stated = self.setting.strategy.privacy.withhold([entry.about for entry in entries], [])
+        outvoted = dict(facts.outvoted(stated, self.setting.layout)) if any(stated) else {}
+        for row, difference in outvoted.items():
+            self._refuse(entries[row].name, ModelError(difference))
+        return [entry for row, entry in enumerate(entries) if row not in outvoted]
+
     def _rows(self, entries: Sequence[Entry], are_deltas: bool) -> Rows:
         models = [entry.deltas or () for entry in entries] if are_deltas else [entry.tensors for entry in entries]
         return self.setting.rows(self.setting.layout.trained, models)
@@ -176,6 +184,10 @@ class Intake:
             sent = update.model if update.delta is None else update.delta
             model = sent if type(sent) is Flat else read_flat(sent, spool)
             entry = Entry(name, *self._tensors(model, update), weight, metrics, extras, update.round)
+            if update.about or model.about or model.module is not None:
+                entry.about = checks.checked_facts(update, model)
+                if (tensors := facts.rescaled(entry.tensors, entry.about, setting.layout)) is not entry.tensors:
+                    entry.tensors, entry.deltas = tensors, None
             for check in CHECKS:
                 check(entry, setting)
         except InvalidValueError as error:

@@ -34,6 +34,8 @@ class Outcome(NamedTuple):
     norms: dict[str, float]
     shares: Callable[[], dict[str, float]]
     """Each client's coefficient in the result. It may cost a sample of the updates."""
+    error: float | None = None
+    """The relative error of cutting LoRA's products to a rank, if the model has any."""
 
     @staticmethod
     def of(

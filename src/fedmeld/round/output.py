@@ -128,8 +128,9 @@ def _round_to_bfloat16(target: Array, values: Array) -> None:
     target[false_ties] = values[false_ties]
 
 
-def _assign(target: Array, values: Array) -> None:
-    if target.dtype.kind == "f":
+def assign(target: Array, values: Array) -> None:
+    """Round a vector into one of any dtype, which must hold it."""
+    if target.dtype.kind in "fiu":
         target[...] = values
     else:
         _round_to_bfloat16(target, values)
@@ -150,7 +151,7 @@ def evaluate(point: Point, part: Part, sink: Sink | None = None) -> list[Array]:
         else:
             values = point.read(*span)
             for place, piece in pieces:
-                _assign(piece, values[place])
+                assign(piece, values[place])
         return pieces
 
     def pour(batch: Span) -> None:
@@ -190,15 +191,15 @@ def advance(
         if np.shape(direction) != delta.shape or state.keys() != slots:
             raise StrategyError(f"{optimizer.name} must return a vector like its delta, and keep state in its slots.")
         for slot, vector in state.items():
-            _assign(new[slot][start:stop] if new else vector, vector)
+            assign(new[slot][start:stop] if new else vector, vector)
         values = np.multiply(direction, rate, dtype=FLOAT64)
         values += sent if master is None else master[start:stop]
         if master is not None and moved is not None:
-            _assign(moved[start:stop], values)
+            assign(moved[start:stop], values)
             values = moved[start:stop]
         pieces = _pieces(part, runs, start, stop)
         for place, piece in pieces:
-            _assign(piece, values[place])
+            assign(piece, values[place])
         if sink:
             _pour(sink, part, start, [piece for _, piece in pieces])
 

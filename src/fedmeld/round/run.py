@@ -13,6 +13,7 @@ from fedmeld.round.outcome import Outcome, computing, filtered, require_updates
 from fedmeld.round.output import Sink, new_model
 from fedmeld.round.setting import Setting
 from fedmeld.round.tolerance import Tolerance
+from fedmeld.round.view import on_products
 from fedmeld.steps.base import Filter, Rule
 from fedmeld.steps.clients import ClientAlgorithm
 
@@ -22,6 +23,8 @@ def run(setting: Setting, admitted: Admitted, sink: Sink | None = None) -> Outco
 
     With a sink, the model goes there as it is made, and the outcome holds no tensors.
     """
+    if setting.layout.roles.pairs:
+        return on_products(run, setting, admitted, sink)
     strategy, entries = setting.strategy, admitted.entries
     extras = {entry.name: entry.extras for entry in entries} if strategy.extras else {}
     contexts = setting.contexts(scores=admitted.scores, extras=extras, trusted=_trusted(setting, admitted))

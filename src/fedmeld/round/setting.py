@@ -8,6 +8,7 @@ from typing import Any
 
 from fedmeld.cohort.compiled.backend import COMPILED
 from fedmeld.cohort.passes import Passes, Point, Rows
+from fedmeld.models.adapters import Rank
 from fedmeld.models.layout import Layout, Part
 from fedmeld.models.tensors import FLOAT64, Array, Tensor, read_range
 from fedmeld.steps.base import Context, State
@@ -41,6 +42,7 @@ class Setting:
     own_score: float = 0.0
     trusted: Sequence[Tensor] | None = None
     passes: Passes[Any] = COMPILED
+    rank: Rank = None
 
     @property
     def streams(self) -> bool:

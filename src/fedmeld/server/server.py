@@ -109,6 +109,7 @@ class Server:
             saved, history, head = restore(folder, None)
             self._start(continued(saved, snapshot, declared, folder), history, callables, Writer(folder, head))
             return
+        snapshot.strategy.check_fits(snapshot.layout)
         self._start(snapshot, History(), callables, Writer(folder, afresh=existing == "move") if folder else None)
         if population and isinstance(self.strategy.sampler, Poisson | None):
             self._caution(population * self.strategy.sampling_rate)
