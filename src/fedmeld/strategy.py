@@ -4,11 +4,11 @@ from collections.abc import Mapping
 from functools import lru_cache
 from itertools import pairwise, permutations
 
-from fedmeld.errors import StrategyError
+from fedmeld.errors import StrategyError, listing
 from fedmeld.models.containers import Flat
 from fedmeld.models.layout import Layout
 from fedmeld.models.naming import Patterns, listed
-from fedmeld.models.roles import Declared, roles_of
+from fedmeld.models.roles import Declared, Roles, doubtful, roles_of
 from fedmeld.privacy.mechanism import Privacy
 from fedmeld.specs.text import parse
 from fedmeld.steps.averages import Additive, Mean
@@ -109,7 +109,17 @@ class Strategy:
     def layout(self, model: Flat, buffers: Patterns = (), frozen: Patterns = (), trained: Patterns = ()) -> Layout:
         """The model's layout, with the tensors that this strategy leaves on the clients."""
         declared = Declared(*map(listed, (buffers, frozen, trained)))
-        return Layout.of(model, roles_of(model, declared, self.local_tensors(model)))
+        roles = roles_of(model, declared, self.local_tensors(model))
+        self.check_roles(model, declared, roles)
+        return Layout.of(model, roles)
+
+    def check_roles(self, model: Flat, declared: Declared, roles: Roles) -> None:
+        """Only an optimiser or noise can take a variance below zero, so other strategies are right either way."""
+        if (self.optimizer or self.privacy.delta) and (unsure := doubtful(model, declared, roles)):
+            raise StrategyError(
+                f"Tensor {listing(unsure)} may be trained, or may be BatchNorm's variance, which '{self}' could make "
+                "negative. Give the means and variances as buffers=[...], or trained='*' if there are none."
+            )
 
     def check_fits(self, layout: Layout) -> None:
         """Raise if it cannot merge such models rightly."""

@@ -11,8 +11,9 @@ from fedmeld import __version__
 from fedmeld.cli.aggregate import aggregate
 from fedmeld.cli.compare import compare, demo
 from fedmeld.cli.console import complain, spell_out_what_the_console_lacks
+from fedmeld.cli.inspect import inspect
 from fedmeld.cli.privacy import privacy
-from fedmeld.cli.runs import inspect, report
+from fedmeld.cli.runs import report
 from fedmeld.cli.simulate import simulate
 from fedmeld.cli.steps import list_steps
 from fedmeld.errors import FedmeldError, FedmeldWarning

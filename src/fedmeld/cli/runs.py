@@ -1,4 +1,4 @@
-"""`fedmeld inspect` and `fedmeld report`."""
+"""`fedmeld report`, and what `fedmeld inspect` shows of a run."""
 
 import math
 from pathlib import Path
@@ -6,15 +6,10 @@ from typing import Annotated, Any
 
 import typer
 
-from fedmeld.cli.console import AsJson, print_json, print_table, say
+from fedmeld.cli.console import print_json, print_table, say
 
 
-def inspect(
-    folder: Annotated[Path, typer.Argument(help="A run's checkpoint folder.")],
-    last: Annotated[int, typer.Option(min=0, help="How many rounds to show.")] = 20,
-    as_json: AsJson = False,
-) -> None:
-    """Show a checkpointed run: its strategy, rounds, rejections and privacy spent."""
+def show_run(folder: Path, last: int, as_json: bool) -> None:
     from fedmeld.checkpoints.overview import overview
 
     run = overview(folder)

@@ -8,13 +8,14 @@ from typing import Any
 
 import numpy as np
 
+from fedmeld.checkpoints.format_1 import unnamed_batch_norms
 from fedmeld.client.learner import Feed, Learner
 from fedmeld.client.loop import PERSONAL, Clients
 from fedmeld.client.pairing import Paired
 from fedmeld.client.plan import Plan
 from fedmeld.errors import StrategyError
 from fedmeld.models.naming import plain_names
-from fedmeld.models.statistics import statistics_of, unnamed_batch_norms
+from fedmeld.models.statistics import statistics_of
 from fedmeld.models.tensors import Array, is_floating
 from fedmeld.steps.base import State
 
@@ -78,9 +79,9 @@ class Device(Clients):
         trained, local = told.trained, told.local
         if told.frozen or told.ties or not told.round:  # or else the run is one of that release, and has its roles
             buffers = set(filter(_FORMAT_1_STATISTIC.search, model.names))
-            buffers |= {model.names[k] for run in unnamed_batch_norms(model.names, model.tensors) for k in run[-3:]}
+            buffers |= {model.names[k] for run in unnamed_batch_norms(model) for k in run[-3:]}
             buffers |= set(dict(model.module.named_buffers(remove_duplicate=False)) if model.module is not None else ())
-            found, _ = statistics_of(model)
+            found = statistics_of(model).names
             merged, personal = set(trained) - self.pairing.fixed, set(local)
             frozen = self.pairing.fixed.union(told.frozen)
 

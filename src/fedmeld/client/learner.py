@@ -77,7 +77,7 @@ class FunctionLearner(Learner):
 
     def __init__(self, function: Callable[[Model, Any], Model], packing: Packing) -> None:
         self.function, self.form, self.packing = function, form_of(packing.model.container), packing
-        self.trainable, (statistics, _) = np.zeros(packing.size, packing.dtype), statistics_of(packing.model)
+        self.trainable, statistics = np.zeros(packing.size, packing.dtype), statistics_of(packing.model).names
         for index, place in packing.places.items():
             is_statistic = packing.names[index] in statistics and place.start >= packing.shared.stop
             self.trainable[place] = is_floating(packing.dtypes[index]) and not is_statistic

@@ -14,16 +14,20 @@ from fedmeld.errors import ModelError
 from fedmeld.models.tensors import Array, Remote, Tensor, as_tensor, as_tensors, is_torch, to_torch
 
 type Model = Any
-"""An array, a list or (nested) dict of arrays, a torch module, or the path of a model file."""
+"""An array, a list or (nested) dict of arrays, a torch, Keras or NNX module, or the path of a model file."""
 
 type Form = Any
 """A container without its numbers, as JSON: None for an ndarray, the device of a torch tensor, `[kind, keys, forms]`
-for a container, or `[CARRIED, None, value]` for what is not a tensor. A named tuple's kind is `module:class`."""
+for a container, or `[CARRIED, None, value]` for what is not a tensor. A named tuple's kind is `module:class`, and a
+JAX random key is a container of its bits, under the name of its generator."""
 
 SINGLE = ("array",)
 """The names in a model that is one bare array."""
 CARRIED = "carried"
+EXTRA_STATE = "_extra_state"
+"""What a torch module calls whatever else it saves."""
 
+_RANDOM_KEY = "jax.random:key"
 _MOST_DEPTH = 32
 _NUMBERS = frozenset({float, int, bool})
 
@@ -37,7 +41,7 @@ class Flat(NamedTuple):
     source: object = None
     """What the user gave: the container itself, a module or a path."""
     module: Any = None
-    """The torch module, if it came as one. It knows what each tensor is."""
+    """The torch module or Keras model, if it came as one. It knows what each tensor is."""
     about: tuple[tuple[str, str], ...] = ()
     """What its files say of it that other models must agree with, such as an adapter's base model."""
 
@@ -58,17 +62,37 @@ def flatten(model: Model) -> Flat:
         return model
     if is_torch(model, "Module"):
         return flatten(model.state_dict())._replace(source=model, module=model)
+    if type(model) is not dict:
+        if is_keras(model):
+            return flatten(model.get_weights())._replace(source=model, module=model)
+        if (nnx := sys.modules.get("flax.nnx")) and isinstance(model, nnx.Module):
+            return flatten(nnx.state(model))._replace(source=model)
     if not _is_container(model):
         return Flat(SINGLE, [as_tensor(model, *SINGLE)], model)
     names, leaves = _children(model)
     if not all(issubclass(kind, np.ndarray) or kind.__name__ == "Tensor" for kind in set(map(type, leaves))):
-        found = list(_leaves(model, "", 0, by_field=True))
-        names, leaves = tuple(name for name, _ in found), [leaf for _, leaf in found]
+        found = list(leaves_of(model))
+        names = tuple(name for name, _ in found)
+        leaves = [sys.modules["jax"].random.key_data(leaf[...]) if _is_random_key(leaf) else leaf for _, leaf in found]
     if not leaves:
         raise ModelError("it holds no tensor")
     if isinstance(model, Mapping) and len(set(names)) < len(names):
         raise ModelError(f"two tensors are both called {Counter(names).most_common(1)[0][0]!r}")
     return Flat(names, as_tensors(leaves, names), model, model)
+
+
+def is_keras(value: object) -> bool:
+    """Whether it is a Keras model or layer. Never imports Keras."""
+    return isinstance(value, getattr(sys.modules.get("keras"), "Layer", ()))
+
+
+def _is_random_key(value: Any) -> bool:
+    return type(getattr(value, "dtype", None)).__name__ == "KeyTy"
+
+
+def leaves_of(container: Any) -> Iterator[tuple[str, Any]]:
+    """The tensors of a `Flat.container` by name, as the objects that it holds."""
+    return _leaves(container, "", 0, by_field=True) if _is_container(container) else iter(())
 
 
 def names_by_place(model: Flat) -> tuple[str, ...]:
@@ -98,10 +122,15 @@ def _is_array(value: Any) -> bool:
     return isinstance(value, Remote) or (hasattr(value, "shape") and not isinstance(value, np.generic))
 
 
-def _is_carried(name: str, value: Any) -> bool:
-    """Whether it is no tensor: text, None, another object, or what a torch module calls its extra state."""
-    if name.endswith("_extra_state"):
-        return not _is_array(value)
+def _holds_array(value: Any, depth: int = 0) -> bool:
+    inside = _children(value)[1] if isinstance(value, Mapping | list | tuple) and depth <= _MOST_DEPTH else ()
+    return _is_array(value) or any(_holds_array(child, depth + 1) for child in inside)
+
+
+def _is_carried(path: str, value: Any) -> bool:
+    """Whether it is no tensor: text, None, another object, or all but the arrays of a torch module's extra state."""
+    if EXTRA_STATE in path:
+        return not _holds_array(value)
     if isinstance(value, list | tuple):
         return bool(value) and all(isinstance(item, str | bytes | None) for item in value)
     numbers = isinstance(value, Number | np.generic | Iterable) or _is_array(value)
@@ -121,7 +150,7 @@ def _children(container: Any, by_field: bool = True) -> tuple[tuple[str, ...], l
 
 def _leaves(container: Any, prefix: str, depth: int, by_field: bool) -> Iterator[tuple[str, Any]]:
     for name, child in zip(*_children(container, by_field), strict=True):
-        if _is_carried(name, child):
+        if _is_carried(prefix + name, child):
             continue
         if _is_container(child, depth + 1):
             yield from _leaves(child, f"{prefix}{name}.", depth + 1, by_field)
@@ -132,21 +161,23 @@ def _leaves(container: Any, prefix: str, depth: int, by_field: bool) -> Iterator
 def carried(container: Any, prefix: str = "") -> Iterator[str]:
     """The names of what a `Flat.container` holds beside its tensors."""
     for name, child in zip(*_children(container), strict=True) if _is_container(container) else ():
-        yield from [prefix + name] if _is_carried(name, child) else carried(child, f"{prefix}{name}.")
+        yield from [prefix + name] if _is_carried(prefix + name, child) else carried(child, f"{prefix}{name}.")
 
 
-def form_of(value: Any, depth: int = 0) -> Form:
+def form_of(value: Any, depth: int = 0, prefix: str = "") -> Form:
     """The form of a `Flat.container`."""
     if type(value) is np.ndarray:
         return None
     if is_torch(value):
         return str(value.device)
+    if _is_random_key(value):
+        return [_RANDOM_KEY, [str(sys.modules["jax"].random.key_impl(value[...]))], [None]]
     if not _is_container(value, depth):
         return None
     forms = [
         None if type(child) is np.ndarray
-        else [CARRIED, None, copy.deepcopy(child)] if _is_carried(name, child)
-        else form_of(child, depth + 1)
+        else [CARRIED, None, copy.deepcopy(child)] if _is_carried(prefix + name, child)
+        else form_of(child, depth + 1, f"{prefix}{name}.")
         for name, child in zip(*_children(value), strict=True)
     ]  # fmt: skip
     if isinstance(value, Mapping):
@@ -167,11 +198,20 @@ def rebuild(form: Form, arrays: Iterable[Array], device: str | None = None) -> M
     if kind == CARRIED:
         return copy.deepcopy(forms)
     children = [rebuild(child, remaining, device) for child in forms]
+    if kind == _RANDOM_KEY:
+        return _random_key(children[0], keys[0])
     if keys is None:
         return children if kind == "list" else tuple(children)
     if kind in ("dict", "OrderedDict"):
         return (dict if kind == "dict" else OrderedDict)(zip(keys, children, strict=True))
     return (kind.kind if isinstance(kind, _Class) else _named_tuple(kind, tuple(keys)))._make(children)
+
+
+def _random_key(bits: Any, generator: str) -> Any:
+    """Only the bits, where JAX is not loaded or they are on their way to a file."""
+    if not (jax := sys.modules.get("jax")) or type(bits) is not np.ndarray:
+        return bits
+    return jax.random.wrap_key_data(bits, impl=generator) if bits.size else jax.random.key(0, impl=generator)
 
 
 def _named_tuple(path: str, fields: tuple[str, ...]) -> Any:

@@ -47,9 +47,15 @@ def listed(patterns: Patterns | str | int | None) -> tuple[str | int, ...]:
     return () if patterns is None else (patterns,) if isinstance(patterns, (str, int)) else tuple(patterns)
 
 
+def split_name(name: str) -> tuple[str, str]:
+    """What comes before the last dot or slash, and what comes after it, less TensorFlow's `:0`."""
+    cut = max(name.rfind("."), name.rfind("/"))
+    return name[: max(cut, 0)], name[cut + 1 :].removesuffix(":0")
+
+
 def layers_of(names: Sequence[str]) -> dict[str, list[int]]:
     """The tensors of each layer, in order: those whose names differ only after the last dot or slash."""
     layers: dict[str, list[int]] = {}
     for index, name in enumerate(names):
-        layers.setdefault(name[: max(name.rfind("."), name.rfind("/"), 0)] or name, []).append(index)
+        layers.setdefault(split_name(name)[0] or name, []).append(index)
     return layers

@@ -7,10 +7,12 @@ import numpy as np
 
 from fedmeld.errors import InvalidValueError, listing
 from fedmeld.models.adapters import about, possible_pairs
-from fedmeld.models.containers import Flat
+from fedmeld.models.containers import Flat, leaves_of
+from fedmeld.models.masks import constants_of
+from fedmeld.models.modules import kinds_of
 from fedmeld.models.naming import matching
 from fedmeld.models.statistics import statistics_of
-from fedmeld.models.tensors import Tensor, chunks, is_floating, memory_of
+from fedmeld.models.tensors import Tensor, chunks, memory_of
 
 _NONE = frozenset[str]()
 
@@ -46,8 +48,10 @@ def roles_of(model: Flat, declared: Declared, local: frozenset[str] = _NONE, fin
     buffers, frozen, trained = (matching(model.names, patterns) if patterns else _NONE for patterns in declared)
     if both := (buffers & frozen) | (buffers & trained) | (frozen & trained):
         raise InvalidValueError(f"{listing(sorted(both))} can be only one of buffers, frozen and trained.")
-    statistics, variances = statistics_of(model)
-    frozen |= (_without_gradient(model) | (_masks(model) if find_masks else _NONE)) - trained - buffers
+    (statistics, variances, _), kinds = statistics_of(model), kinds_of(model)
+    statistics -= kinds.learned
+    frozen |= (kinds.fixed | constants_of(model, find_masks)) - kinds.learned - statistics - trained - buffers
+    statistics |= kinds.buffers
     ties = _ties(model)
     # A tensor with two names has one role, whichever name was given it.
     local, frozen = _under_all_names(local, ties), _under_all_names(frozen, ties)
@@ -57,24 +61,12 @@ def roles_of(model: Flat, declared: Declared, local: frozenset[str] = _NONE, fin
     return Roles(statistics, variances & statistics, frozen - local, local, ties, pairs, about(model))
 
 
-def _without_gradient(model: Flat) -> frozenset[str]:
-    """A module in which nothing trains is only being used to evaluate, and says nothing of its clients'."""
-    parameters = dict(model.module.named_parameters(remove_duplicate=False)) if model.module is not None else {}
-    fixed = frozenset(name for name, parameter in parameters.items() if not parameter.requires_grad)
-    return fixed.intersection(model.names) if len(fixed) < len(parameters) else _NONE
-
-
-def _masks(model: Flat) -> frozenset[str]:
-    """Tensors that hold −inf, which training cannot make without NaN or +inf beside it."""
-    learned = dict(model.module.named_parameters(remove_duplicate=False)) if model.module is not None else {}
-    masks = frozenset(n for n, t in zip(model.names, model.tensors, strict=True) if n not in learned and _is_mask(t))
-    return masks if len(masks) < len(model.names) else _NONE
-
-
-def _is_mask(tensor: Tensor) -> bool:
-    if not is_floating(tensor.dtype) or not any(values.min() == -np.inf for values in chunks(tensor)):
-        return False
-    return all(values.max() < np.inf for values in chunks(tensor))
+def doubtful(model: Flat, declared: Declared, roles: Roles) -> list[str]:
+    """Tensors that are taken as trained, and may be variances. Whoever lists buffers is taken to have listed all."""
+    if declared.buffers or model.module is not None or not (unsure := statistics_of(model).doubtful):
+        return []
+    unsure -= matching(model.names, declared.trained) | roles.frozen | roles.local
+    return [name for name in model.names if name in unsure]
 
 
 def _ties(model: Flat) -> tuple[tuple[str, str], ...]:
@@ -83,7 +75,7 @@ def _ties(model: Flat) -> tuple[tuple[str, str], ...]:
     owned = all(type(tensor) is np.ndarray and tensor.base is None for tensor in tensors)
     if len(set(map(id if owned else memory_of, tensors))) == len(tensors):
         return ()
-    originals = list(model.container.values()) if isinstance(model.container, dict) else []
+    originals = [leaf for _, leaf in leaves_of(model.container)]
     objects = originals if len(originals) == len(tensors) else tensors
     ties, firsts = [], dict[object, int]()
     for index, tensor in enumerate(tensors):

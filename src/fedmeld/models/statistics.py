@@ -1,48 +1,68 @@
-"""Recognising running statistics, such as BatchNorm's."""
+"""Recognising running statistics, such as BatchNorm's, and whatever else a forward pass keeps up to date."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
 from functools import lru_cache
+from typing import NamedTuple
 
-from fedmeld.models.containers import Flat
-from fedmeld.models.naming import plain_names
-from fedmeld.models.tensors import Tensor, is_floating
+from fedmeld.models.containers import EXTRA_STATE, Flat
+from fedmeld.models.modules import keras_paths
+from fedmeld.models.naming import split_name
+from fedmeld.models.unnamed import batch_norms
 
-_STATISTIC = re.compile(r"(running_mean|running_var|moving_mean|moving_variance)(:0)?$|(^|[./])batch_stats[./]")
-_VARIANCE = re.compile(r"(^|[./_])var(iance)?(:0)?$")
+_STATISTIC = re.compile(
+    r"(running|moving)_(mean|var|variance|std|stddev)(:0)?$"
+    rf"|(^|[./])(batch_stats|{EXTRA_STATE})([./]|$)"
+    r"|parametrizations\.\w+\.\d+\.(_u|_v|base)$|[./]vector_u$"  # spectral norm in torch and Keras
+    r"|spectral_normalization(_\d+)?[./]vars[./]1$"
+)
+_VARIANCE = re.compile(r"(^|[./_])(var|variance|std|stddev)(:0)?$|(^|[./])var_ema[./]")
+# Names too common to go by alone: those that a layer must have, and those that are then its statistics.
+_TOGETHER = [
+    (set(needed.split()), statistics.split())
+    for needed, statistics in (
+        ("mean var", "mean var count"),  # Flax NNX
+        ("mean variance", "mean variance count"),  # Keras's Normalization
+        ("average hidden", "average hidden"),  # Haiku
+        ("u0 sigma", "u0 sigma"),  # Haiku's spectral norm
+        ("weight_orig weight_u", "weight_u weight_v"),  # torch's older spectral norm
+        ("weight_orig weight_mask", "weight_mask"),  # pruning
+        ("bias_orig bias_mask", "bias_mask"),
+        ("min_val max_val", "min_val max_val eps"),  # the observers of quantisation-aware training
+        ("observer_enabled scale", "scale zero_point"),
+    )
+]
 
 
-def statistics_of(model: Flat) -> tuple[frozenset[str], frozenset[str]]:
-    """The names of the statistics, and of the variances among them."""
-    statistics, variances = _by_name(model.names)
-    if model.module is not None:
-        statistics = statistics.union(name for name, _ in model.module.named_buffers(remove_duplicate=False))
-    for *_, mean, variance, _ in unnamed_batch_norms(model.names, model.tensors):
-        statistics, variances = (
-            statistics | {model.names[mean], model.names[variance]},
-            variances | {model.names[variance]},
-        )
-    return statistics, variances
+class Statistics(NamedTuple):
+    names: frozenset[str]
+    variances: frozenset[str]
+    doubtful: frozenset[str] = frozenset()
+    """Tensors that may be variances, and may be trained. They are not among the `names`."""
+
+
+def statistics_of(model: Flat) -> Statistics:
+    """Those that names, shapes and values show."""
+    if paths := keras_paths(model):
+        by_path = _by_name(tuple(paths.values()))
+        return Statistics(*(frozenset(name for name in paths if paths[name] in found) for found in by_path))
+    named, (norms, doubtful) = _by_name(model.names), batch_norms(model)
+    if not norms and not doubtful:
+        return named
+    means = {model.names[index] for norm in norms for index in norm.means}
+    variances = {model.names[index] for norm in norms for index in norm.variances}
+    unsure = frozenset(model.names[index] for index in doubtful)
+    return Statistics(named.names | means | variances, named.variances | variances, unsure)
 
 
 @lru_cache(maxsize=16)
-def _by_name(names: tuple[str, ...]) -> tuple[frozenset[str], frozenset[str]]:
-    statistics = frozenset(filter(_STATISTIC.search, names))
-    return statistics, frozenset(filter(_VARIANCE.search, statistics))
-
-
-@lru_cache(maxsize=16)
-def _list_order(names: tuple[str, ...]) -> list[int]:
-    """The tensors in the order of their numbers, if they have only numbers for names."""
-    plain = plain_names(names)
-    return sorted(range(len(names)), key=lambda k: int(plain[k])) if all(map(str.isdecimal, plain)) else []
-
-
-def unnamed_batch_norms(names: tuple[str, ...], tensors: Sequence[Tensor]) -> Iterator[list[int]]:
-    """Each run of two vectors and a counter, after up to two tensors that come before it."""
-    order = _list_order(names)
-    for place in [place for place, index in enumerate(order) if not tensors[index].shape and place > 1]:
-        mean, variance, counter = (tensors[index] for index in order[place - 2 : place + 1])
-        vectors = len(mean.shape) == 1 and mean.shape == variance.shape
-        if vectors and is_floating(mean.dtype) and is_floating(variance.dtype) and not is_floating(counter.dtype):
-            yield order[max(place - 4, 0) : place + 1]
+def _by_name(names: tuple[str, ...]) -> Statistics:
+    found, layers = set(filter(_STATISTIC.search, names)), defaultdict[str, dict[str, str]](dict)
+    for name in names:
+        layer, leaf = split_name(name)
+        layers[layer][leaf] = name
+    for leaves in layers.values():
+        for needed, statistics in _TOGETHER:
+            if needed <= leaves.keys():
+                found.update(leaves[leaf] for leaf in statistics if leaf in leaves)
+    return Statistics(frozenset(found), frozenset(filter(_VARIANCE.search, found)))

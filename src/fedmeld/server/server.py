@@ -320,7 +320,8 @@ class Server:
         if list(map(type, new.steps)) != list(map(type, self.strategy.steps)) or new.privacy != self.strategy.privacy:
             raise StrategyError(f"A run keeps its steps and its privacy, so '{self.strategy}' cannot become '{new}'.")
         model = Flat(self.layout.names, list(self._now.tensors), None)
-        if new.local_tensors(model) != self.strategy.local_tensors(model):
+        changed = [pair for pair in zip(new.algorithms, self.strategy.algorithms, strict=True) if pair[0] != pair[1]]
+        if any(now.local_tensors(model) != was.local_tensors(model) for now, was in changed):
             raise StrategyError("A run keeps its personal layers.")
         self._now = replace(self._now, strategy=new)
 

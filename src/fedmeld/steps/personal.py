@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator
 
-from fedmeld.errors import StrategyError
+from fedmeld.errors import InvalidValueError, StrategyError
 from fedmeld.models.containers import Flat
 from fedmeld.models.layers import last_layers, norm_layers
 from fedmeld.models.naming import matching
@@ -36,24 +36,25 @@ class Personal(ClientAlgorithm):
     personalises = True
 
     def local_tensors(self, model: Flat) -> frozenset[str]:
-        if isinstance(self.layers, int):
-            local = self._last_layers(model, self.layers)
-        elif self.layers == "norm":
-            local = norm_layers(model)
+        if isinstance(self.layers, int) or self.layers == "norm":
+            try:
+                local = _last_layers(model, self.layers) if isinstance(self.layers, int) else norm_layers(model)
+            except InvalidValueError as error:
+                advice = "Give names or indices, as in personal(['fc']) or personal([-2, -1])"
+                raise StrategyError(f"{self}: {error}. {advice}.") from None
         else:
             local = matching(model.names, self.layers)
         if len(local) in (0, len(model.names)):
             raise StrategyError(f"{self} picks {'every' if local else 'no'} tensor of the model.")
         return local
 
-    def _last_layers(self, model: Flat, count: int) -> frozenset[str]:
-        if isinstance(model.source, str | os.PathLike):
-            raise StrategyError(f"{self}: a file does not keep its layers' order. Name them, as in personal(['fc']).")
-        if not any("." in name or "/" in name for name in model.names):
-            raise StrategyError(
-                f"{self}: the model's names do not show its layers. Give the tensors, as in personal([-2, -1])."
-            )
-        return last_layers(model, count)
+
+def _last_layers(model: Flat, count: int) -> frozenset[str]:
+    if isinstance(model.source, str | os.PathLike):
+        raise InvalidValueError("a file does not keep its layers' order")
+    if model.module is None and not any("." in name or "/" in name for name in model.names):
+        raise InvalidValueError("the model's names do not show its layers")
+    return last_layers(model, count)
 
 
 class FineTune(ClientAlgorithm):
