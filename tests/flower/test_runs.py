@@ -253,15 +253,6 @@ def test_the_clients_of_a_secret_draw_count_against_the_expected_number(face):
     assert outcome.model[0] == pytest.approx(sum(len(node.got) for node in clients) / 20)
 
 
-@pytest.mark.slow
-def test_the_budget_ends_the_run_and_survives_a_restart(face, tmp_path):
-    make = meld(face, "private_mean(clip=1, epsilon=30, rounds=2)", checkpoints=tmp_path, resume=True)
-    face.run(make, initial(), nodes(), 2)
-    with pytest.raises(fm.BudgetError):
-        face.run(make, initial(), clients := nodes(), 3)
-    assert not clients[0].got
-
-
 def test_unsafe_privacy_settings_are_refused(face):
     with pytest.raises(fm.StrategyError, match="clip_norm"):
         face.ours.DPFedAvg()

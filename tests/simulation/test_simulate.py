@@ -86,7 +86,7 @@ def test_a_private_run_repeats_and_ends_with_its_budget():
     with pytest.warns(fm.FedmeldWarning, match="stopped after round 3"):
         first, second = (fm.simulate(strategy="private_mean(0.1, epsilon=8, rounds=3)", rounds=9) for _ in range(2))
     assert first.final == second.final
-    assert first.server.epsilon() == pytest.approx(8, rel=0.01)
+    assert (first.server.epsilon(), first.final["would_be_site_epsilon"]) == (np.inf, pytest.approx(8, rel=0.01))
 
 
 def without_times(run):

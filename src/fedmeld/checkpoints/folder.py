@@ -1,4 +1,4 @@
-"""A run's folder: finding the newest whole round in it, and what privacy it has spent."""
+"""A run's folder: finding the newest whole round in it, and who wrote there last."""
 
 import re
 import secrets
@@ -11,11 +11,11 @@ from typing import NamedTuple
 from safetensors import SafetensorError
 
 from fedmeld.checkpoints.schema import Metadata, RunFile
-from fedmeld.checkpoints.snapshot import METADATA, ledger_from_json, now, round_name, unsealed
+from fedmeld.checkpoints.snapshot import METADATA, now, round_name, unsealed
 from fedmeld.errors import CheckpointError, DamagedCheckpointError, warn
-from fedmeld.privacy.accounting import Ledger
 
 RUN, HISTORY = "run.json", "history.jsonl"
+LEDGERS = "privacy-ledger.json", "privacy-ledger.copy.json"
 _ROUND = re.compile(r"round-(\d{6,})")
 
 
@@ -45,29 +45,21 @@ def move_aside(folder: Path, kind: str, paths: Iterable[Path]) -> Path:
     return aside
 
 
-def most_spent(*ledgers: Ledger) -> Ledger:
-    return {kind: max(ledger.get(kind, 0) for ledger in ledgers) for kind in sorted(set().union(*ledgers))}
-
-
 class Head(NamedTuple):
     """A folder's latest state. If it has changed, someone else has written there."""
 
     run: str | None
     writer: str | None
     newest: int | None
-    ledger: Ledger
 
 
 def head_of(folder: Path) -> Head:
     rounds = rounds_in(folder)
-    # The ledger only ever grows, so each round's copy stands in for a damaged run.json.
     for path in (folder / RUN, *(round_folder(folder, round) / METADATA for round in reversed(rounds))):
         with suppress(DamagedCheckpointError):
             content = unsealed(path, RunFile if path.name == RUN else Metadata)
-            return Head(
-                content["run"], content.get("writer"), max(rounds, default=None), ledger_from_json(content["ledger"])
-            )
-    return Head(None, None, max(rounds, default=None), {})
+            return Head(content["run"], content.get("writer"), max(rounds, default=None))
+    return Head(None, None, max(rounds, default=None))
 
 
 def read_newest[Result](folder: Path, read: Callable[[Path], Result], round: int | None = None) -> Result:

@@ -7,28 +7,31 @@ from typing import Any
 import numpy as np
 
 from fedmeld.checkpoints import format_1
-from fedmeld.checkpoints.folder import HISTORY, Head, head_of, most_spent, read_newest, reporting
+from fedmeld.checkpoints.account import Account
+from fedmeld.checkpoints.folder import HISTORY, Head, head_of, read_newest, reporting
 from fedmeld.checkpoints.history import History, read_history
 from fedmeld.checkpoints.keep import Keep
 from fedmeld.checkpoints.schema import as_key
-from fedmeld.checkpoints.snapshot import MODEL, STATE, Settings, Snapshot, ledger_from_json, verified_metadata
+from fedmeld.checkpoints.snapshot import MODEL, STATE, Settings, Snapshot, spent_from_json, verified_metadata
 from fedmeld.errors import DamagedCheckpointError, listing, warn
 from fedmeld.files.models import SAFETENSORS
 from fedmeld.models.containers import CARRIED, Flat, Form
 from fedmeld.models.layout import Layout
 from fedmeld.models.roles import Roles
 from fedmeld.models.tensors import to_torch
+from fedmeld.privacy.spent import Spent
 from fedmeld.steps.base import State
 from fedmeld.strategy import Strategy
 
 
-def restore(folder: Path, round: int | None) -> tuple[Snapshot, History, Head]:
-    """That round or the newest whole one, with the whole run's ledger; its history; and the folder as it was."""
+def restore(folder: Path, round: int | None) -> tuple[Snapshot, History, Account, Head]:
+    """That round or the newest whole one, its history, the whole run's account, and the folder as it was."""
     with reporting(f"read the run in {folder}"):
         head = head_of(folder)
-        snapshot = read_newest(folder, _read, round)
-        ledger = most_spent(snapshot.ledger, head_of(folder).ledger)  # a writer may have gone on meanwhile
-        return replace(snapshot, ledger=ledger), History(read_history(folder / HISTORY, snapshot.round)), head
+        now = read_newest(folder, _read, round)
+        account = Account.of(folder, now.run, Spent(now.ledger, now.series), now.strategy.privacy.guarantees)
+        history = History(read_history(folder / HISTORY, now.round))
+        return replace(now, **account.spent()._asdict()), history, account, head
 
 
 def _read(folder: Path) -> Snapshot:
@@ -57,7 +60,7 @@ def _read(folder: Path) -> Snapshot:
     settings = Settings(**metadata["settings"] | {"keep": Keep(**keep) if keep else None})
     return Snapshot(
         metadata["run"], metadata["round"], strategy, settings, layout, _form(metadata["container"], {}),
-        layout.copy(flat.tensors), master, list(states.values()), ledger_from_json(metadata["ledger"]),
+        layout.copy(flat.tensors), master, list(states.values()), *spent_from_json(metadata),
     )  # fmt: skip
 
 

@@ -40,13 +40,34 @@ class _Releases(Schema):
     rounds: _Rounds
 
 
+class _Series(Schema):
+    theta: list[Fraction]
+    omega: list[Fraction]
+    releases: _Rounds
+    turns: dict[str, Annotated[list[_Rounds], Field(min_length=2, max_length=2)]]
+
+    @model_validator(mode="after")
+    def _does_not_rise(self) -> Self:
+        if not 0 < len(self.theta) == len(self.omega) <= 16 or sum(self.omega) > 1:
+            raise ValueError("is no matrix of correlated noise")
+        return self
+
+
 class _OfRun(Schema):
     run: str
     ledger: list[_Releases]
+    series: _Series | None = None
 
 
-class RunFile(_OfRun):
+class LedgerFile(_OfRun):
+    folders: list[str]
+
+
+class RunFile(Schema):
+    run: str
     writer: str
+    ledger: list[_Releases] = []
+    """In format 1."""
 
 
 class _Settings(Schema, extra="forbid"):

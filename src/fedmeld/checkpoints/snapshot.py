@@ -1,6 +1,7 @@
 """Everything that a server holds between rounds, and its form as one folder of files."""
 
 import json
+import re
 import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
@@ -18,6 +19,8 @@ from fedmeld.models.containers import Form, Model, rebuild
 from fedmeld.models.layout import Layout
 from fedmeld.models.tensors import Array, Tensor
 from fedmeld.privacy.accounting import Ledger
+from fedmeld.privacy.blt import BLT
+from fedmeld.privacy.spent import Series, Spent
 from fedmeld.steps.base import State
 from fedmeld.strategy import Strategy
 
@@ -47,6 +50,8 @@ class Snapshot:
     master: Array | None
     states: Sequence[State]
     ledger: Ledger
+    """The privacy spent by then. The run's `Account` knows of later releases, and those of forks."""
+    series: Series | None = None
 
     def model(self, tensors: Sequence[Tensor] | None = None) -> Model:
         """A copy of its tensors, or of others like them, in the user's container."""
@@ -61,12 +66,24 @@ def round_name(round: int) -> str:
     return f"round-{round:06d}"
 
 
-def ledger_to_json(ledger: Ledger) -> list[dict[str, float]]:
-    return [{"noise_multiplier": z, "sampling_rate": rate, "rounds": count} for (z, rate), count in ledger.items()]
+def spent_to_json(spent: Spent) -> dict[str, Any]:
+    rows = [{"noise_multiplier": z, "sampling_rate": rate, "rounds": n} for (z, rate), n in spent.ledger.items()]
+    if spent.series is None:
+        return {"ledger": rows}
+    blt, releases, turns = spent.series
+    return {"ledger": rows, "series": {**blt._asdict(), "releases": releases, "turns": turns}}
 
 
-def ledger_from_json(rows: Any) -> Ledger:
-    return {(row["noise_multiplier"], row["sampling_rate"]): row["rounds"] for row in rows}
+def spent_from_json(content: Mapping[str, Any]) -> Spent:
+    ledger = {(row["noise_multiplier"], row["sampling_rate"]): row["rounds"] for row in content.get("ledger", ())}
+    if not (saved := content.get("series")):
+        return Spent(ledger)
+    return Spent(ledger, Series(BLT(tuple(saved["theta"]), tuple(saved["omega"])), saved["releases"], saved["turns"]))
+
+
+def guarantees(metadata: Mapping[str, Any]) -> bool:
+    """`Privacy.guarantees`, for a reader that may lack the strategy's code."""
+    return bool(metadata["delta"]) and not re.search(r"insecure_noise_seed=-?\d", metadata["strategy"])
 
 
 def sealed(content: dict[str, Any]) -> bytes:
@@ -102,7 +119,7 @@ def _checksum(path: Path) -> int:
 
 def write(snapshot: Snapshot, folder: Path) -> None:
     """Write the files into an empty folder, and sync them."""
-    layout = snapshot.layout
+    layout, privacy = snapshot.layout, snapshot.strategy.privacy
     state = {f"{place}.{name}": array for place, arrays in enumerate(snapshot.states) for name, array in arrays.items()}
     files: dict[str, Mapping[str, Tensor]] = {MODEL: dict(zip(layout.names, snapshot.tensors, strict=True))}
     if snapshot.master is not None:
@@ -118,12 +135,12 @@ def write(snapshot: Snapshot, folder: Path) -> None:
         "fedmeld": __version__,
         "run": snapshot.run,
         "round": snapshot.round,
-        "time": now(),
+        "time": privacy.coarsened(now()),
         "parameters": sum(part.size for part in layout.parts),
         "strategy": snapshot.strategy.text(defaults=True),
         "settings": asdict(snapshot.settings),
-        "ledger": ledger_to_json(snapshot.ledger),
-        "delta": snapshot.strategy.privacy.delta,
+        **spent_to_json(Spent(snapshot.ledger, None if privacy.guarantees else snapshot.series)),
+        "delta": privacy.delta,
         "tensors": list(layout.names),
         "roles": {
             role: list(members) if isinstance(members, tuple) else sorted(members)

@@ -10,10 +10,21 @@ from weakref import WeakValueDictionary
 from filelock import BaseFileLock, FileLock, Timeout
 
 from fedmeld.checkpoints import snapshot as files
-from fedmeld.checkpoints.folder import HISTORY, RUN, Head, head_of, move_aside, reporting, round_folder, rounds_in
+from fedmeld.checkpoints.account import Account
+from fedmeld.checkpoints.folder import (
+    HISTORY,
+    LEDGERS,
+    RUN,
+    Head,
+    head_of,
+    move_aside,
+    reporting,
+    round_folder,
+    rounds_in,
+)
 from fedmeld.checkpoints.history import History, Record, encoded
 from fedmeld.checkpoints.schema import RunFile
-from fedmeld.checkpoints.snapshot import FORMAT, Snapshot, ledger_to_json, sealed, unsealed
+from fedmeld.checkpoints.snapshot import FORMAT, Snapshot, sealed, unsealed
 from fedmeld.errors import CheckpointError, DamagedCheckpointError
 from fedmeld.files.atomic import PARTIAL, partial_beside, replacing, sync
 
@@ -43,18 +54,18 @@ def _locked(folder: Path) -> BaseFileLock:
 class Writer:
     """Locks the folder from its first write until it is dropped."""
 
-    def __init__(self, folder: Path, expected: Head | None = None, afresh: bool = False) -> None:
+    def __init__(self, folder: Path, account: Account, expected: Head | None = None, afresh: bool = False) -> None:
         """`expected` is the folder as it was when the server was loaded. `afresh` moves another run aside."""
         self.folder, self._expected, self._afresh = folder.absolute(), expected, afresh
         self._lock: BaseFileLock | None = None
         self._token = secrets.token_hex(8)
-        self._run_file = b""
+        self._account = account
         self._tidy = False
         self._merits: dict[int, float | None] = {}
 
     def write(self, snapshot: Snapshot, history: History, record: Record | None = None) -> None:
         """Add the snapshot's round. `history` comes before `record`, the round's own line if it is new."""
-        self.charge(snapshot)  # privacy is charged before the model exists
+        self.hold(snapshot)
         with self._reporting():
             partial = partial_beside(self.folder / RUN)
             try:
@@ -70,14 +81,13 @@ class Writer:
                 shutil.rmtree(partial, ignore_errors=True)
             self._prune(snapshot, record)
 
-    def charge(self, snapshot: Snapshot) -> None:
-        """Save the ledger alone."""
+    def hold(self, snapshot: Snapshot) -> None:
+        """Claim the folder for the snapshot's run, or raise if it is no longer this writer's."""
         with self._reporting():
             if self._lock is None:
                 self._claim(snapshot)
             else:
                 self._check_still_ours()
-            self._write_run_file(snapshot)
 
     def rewrite(self, snapshot: Snapshot, history: History) -> None:
         """Put this in the place of its round. The old files wait aside until the new ones are whole."""
@@ -113,7 +123,7 @@ class Writer:
         lock, head = _locked(self.folder), head_of(self.folder)
         if self._expected not in (None, head):
             raise CheckpointError(f"Another server has written to {self.folder} since this one was loaded.")
-        holds_run = head.newest is not None or bool(head.ledger)
+        holds_run = head.newest is not None or (self.folder / LEDGERS[0]).exists()
         foreign = [name for name in (RUN, HISTORY) if head.run is None and (self.folder / name).exists()]
         if head.run != snapshot.run and (holds_run or foreign):
             if not self._afresh:
@@ -123,13 +133,13 @@ class Writer:
                     else f"A checkpoint would overwrite {self.folder / foreign[0]}. Move it, or choose another folder."
                 )
             rounds = [round_folder(self.folder, round) for round in rounds_in(self.folder)]
-            others = [path for name in (_REPLACED, HISTORY, RUN) for path in self.folder.glob(name)]
+            others = [path for name in (_REPLACED, HISTORY, RUN, *LEDGERS) for path in self.folder.glob(name)]
             move_aside(self.folder, "previous", rounds + others)  # the user's own files stay
-        elif any(count > snapshot.ledger.get(kind, 0) for kind, count in head.ledger.items()):
-            raise CheckpointError(f"The run in {self.folder} has spent more privacy than this server knows of.")
         for leftover in self.folder.glob(PARTIAL):
             shutil.rmtree(leftover) if leftover.is_dir() else leftover.unlink()
-        self._write_run_file(snapshot)
+        self._account.join(self.folder)  # first, since format 1 kept the ledger in the file that is replaced next
+        with replacing(self.folder / RUN) as temporary:
+            temporary.write_bytes(sealed({"format": FORMAT, "run": snapshot.run, "writer": self._token}))
         self._lock = lock
 
     def _check_still_ours(self) -> None:
@@ -144,14 +154,6 @@ class Writer:
         return CheckpointError(
             f"{self.folder} or its {RUN} was deleted or damaged. server.save() of that folder starts it again."
         )
-
-    def _write_run_file(self, snapshot: Snapshot) -> None:
-        ledger = ledger_to_json(snapshot.ledger)
-        content = sealed({"format": FORMAT, "run": snapshot.run, "writer": self._token, "ledger": ledger})
-        if content != self._run_file:
-            with replacing(self.folder / RUN) as temporary:
-                temporary.write_bytes(content)
-            self._run_file = content
 
     def _set_aside_from(self, first: int) -> None:
         """Rounds that the run is about to redo are moved, with their history, never deleted."""

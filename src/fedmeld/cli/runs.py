@@ -1,6 +1,5 @@
 """`fedmeld report`, and what `fedmeld inspect` shows of a run."""
 
-import math
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -21,8 +20,7 @@ def show_run(folder: Path, last: int, as_json: bool) -> None:
     say(f"parameters   {run['parameters']:,}")
     say(f"checkpoints  {len(run['checkpoints'])}, from round {run['checkpoints'][0]} to {run['checkpoints'][-1]}")
     if spent := run["privacy"]:
-        epsilon = math.inf if spent["epsilon"] is None else spent["epsilon"]
-        say(f"privacy      ε = {epsilon:.4g} at δ = {spent['delta']:g}, over {spent['releases']} releases")
+        say(f"privacy      {spent['summary']}, over {spent['releases']} releases")
     if records := run["history"][-last:] if last else []:
         say("")
         _print_rounds(records)

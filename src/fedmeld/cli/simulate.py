@@ -56,11 +56,10 @@ def simulate(
 def _print(run: "Run") -> None:
     records = [record for record in run.history if "evaluation" in record]
     shown = records[:: -max(len(records) // _ROUNDS_SHOWN, 1)][::-1]
-    rows = [
-        [record["round"], *(f"{record[key]:.4g}" if key in record else "" for key in run.final)] for record in shown
-    ]
-    print_table(["round", *run.final], rows)
-    spent = run.server.strategy.privacy.describe(run.server.epsilon())
+    scores = [key for key in run.final if not key.startswith("would_be_")]
+    rows = [[record["round"], *(f"{record[key]:.4g}" if key in record else "" for key in scores)] for record in shown]
+    print_table(["round", *scores], rows)
+    spent = run.server.strategy.privacy.describe(run.server.would_be_epsilon())
     whose = "personal " * ("personal" in run.final)
     result = f"{run.server.strategy}: {whose}{run.metric} {run.score:.4g} after {run.server.round} rounds"
     say(f"{result}, with {spent}." if spent else f"{result}.")

@@ -3,7 +3,6 @@
 import math
 import time
 import warnings
-from importlib.util import find_spec
 from typing import Any
 
 import numpy as np
@@ -47,7 +46,6 @@ def _federated(simulation: Simulation) -> Result:
     runner = Runner(simulation)
     run = runner.run()
     history, key = run.history, "personal" if "personal" in run.final else run.metric
-    epsilon = run.server.epsilon() if find_spec("dp_accounting") else math.inf
     return {
         "status": "diverged" if run.diverged else "stopped" if run.stopped else "ok",
         "message": run.diverged or run.stopped,
@@ -55,7 +53,7 @@ def _federated(simulation: Simulation) -> Result:
         "test": run.final,
         "validation": runner.scores["validation"],
         "curve": [[record["round"], record[key]] for record in history if key in record.get("evaluation", ())],
-        "epsilon": epsilon if math.isfinite(epsilon) else None,
+        "would_be_site_epsilon": run.final.get("would_be_site_epsilon"),
         "attacking": run.attackers,
         "timeline": timeline(history),
     }

@@ -47,7 +47,7 @@ def write_comparison(ranking: Ranking, folder: Path) -> Path:
         {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in r.items()} for r in standings
     ]
     seeds = len({cell["seed"] for cell in results["cells"]})
-    private = [standing for standing in ranking.standings if math.isfinite(standing.epsilon)]
+    private = [standing for standing in ranking.standings if math.isfinite(standing.would_be_site_epsilon)]
     texts = {
         RESULTS: json.dumps({**results, "ranking": finite}, allow_nan=False),
         "ranking.csv": as_csv(standings),

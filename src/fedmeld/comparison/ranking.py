@@ -34,7 +34,8 @@ class Standing:
     rounds_to_target: float = math.nan
     """Without attack."""
     attack_success: float = math.nan
-    epsilon: float = math.inf
+    would_be_site_epsilon: float = math.inf
+    """What a run would cost with secret noise. A simulation's own is repeatable."""
     seconds: float = math.nan
     """Of processor time, for a run without attack."""
     diverged: int = 0
@@ -179,7 +180,8 @@ class Ranking:
             [c["test"]["attack_success"] for c in runs if "attack_success" in c["test"]] for runs in attacks.values()
         ]
         standing.attack_success = max((fmean(found) for found in successes if found), default=math.nan)
-        standing.epsilon = max(math.inf if cell["epsilon"] is None else cell["epsilon"] for cell in everything)
+        costs = (cell.get("would_be_site_epsilon", cell.get("epsilon")) for cell in everything)  # format 1's name
+        standing.would_be_site_epsilon = max(math.inf if cost is None else cost for cost in costs)
         standing.seconds = min(cell["seconds"] for cell in clean)
         standing.merits = [
             self.sign * self.value(cell, "validation") for cell in min(attacks.values(), key=self._merit)
@@ -195,8 +197,9 @@ class Ranking:
         each = [standing for _, standing in pairs]
         hardest = min(pairs, key=lambda pair: (-pair[0].attackers, pair[1].merit))[1]
         overall = Standing(label, hardest.steps, hardest.lr, worst_attack=hardest.worst_attack)
-        for name in ("worst", "clean", "worst_tenth", "rounds_to_target", "attack_success", "epsilon", "seconds"):
+        for name in ("worst", "clean", "worst_tenth", "rounds_to_target", "attack_success", "seconds"):
             setattr(overall, name, _mean([getattr(standing, name) for standing in each]))
+        overall.would_be_site_epsilon = max(standing.would_be_site_epsilon for standing in each)
         overall.by_attack = {attack: _mean([s.by_attack[attack] for s in each]) for attack in hardest.by_attack}
         overall.diverged = sum(standing.diverged for standing in each)
         overall.failure = next((standing.failure for standing in each if standing.failure), None)

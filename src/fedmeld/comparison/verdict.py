@@ -35,7 +35,7 @@ def table_of(ranking: Ranking, standings: Sequence[Standing], baselines: Mapping
             "worst tenth": shown(s.worst_tenth),
             "backdoor": formatter("attack_success")(s.attack_success),
             f"rounds to {shown(ranking.target)}": rounds,
-            "ε": f"{s.epsilon:.3g}" if math.isfinite(s.epsilon) else "–",
+            "would-be ε": f"{s.would_be_site_epsilon:.3g}" if math.isfinite(s.would_be_site_epsilon) else "–",
             "lr": f"{s.lr:g}" if tuned else "–",
             "seconds": f"{s.seconds:.2g}" if s.seconds < 100 else f"{s.seconds:.0f}",
             "diverged": str(s.diverged or "–"),

@@ -3,6 +3,7 @@
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -29,6 +30,7 @@ class Adapter(ABC):
         strategy: A `Strategy`, one step, or their text.
         checkpoints: A folder in which to save every round. An earlier run there moves to a subfolder.
         resume: Continue the run in `checkpoints`, if there is one. Flower's `num_rounds` stays the total.
+        keeps_privacy: For a subclass that changes the replies or the model of a private run: whether ε covers that.
         keep, population, seed, validate, trusted_update, min_updates, buffers, frozen, trained: As for `Server`.
         usual, more: Those of Flower's own FedAvg.
     """
@@ -43,6 +45,7 @@ class Adapter(ABC):
         *usual: Any,
         checkpoints: str | os.PathLike[str] | None = None,
         resume: bool = False,
+        keeps_privacy: bool | None = None,
         keep: Keep | int | None = None,
         population: int | None = None,
         seed: int = 0,
@@ -60,7 +63,8 @@ class Adapter(ABC):
         options: dict[str, Any] = {"keep": keep, "population": population, "seed": seed, "min_updates": min_updates}
         options |= {"buffers": listed(buffers), "frozen": listed(frozen), "trained": listed(trained)}
         options |= {"validate": validate, "trusted_update": trusted_update}
-        self._run = Run(Strategy.of(strategy), None if checkpoints is None else Path(checkpoints), resume, options)
+        folder = None if checkpoints is None else Path(checkpoints)
+        self._run = Run(Strategy.of(strategy), folder, resume, keeps_privacy, options)
         self._announced: tuple[Server | None, int, Blobs] = None, 0, []
         self._inside = False
         self._check_arguments(self._run.strategy)
@@ -139,14 +143,19 @@ class Adapter(ABC):
         self._announce()
 
     def _before_aggregating(self, round: int, initial: Any = None) -> bool:
-        """False if an earlier process finished the round. Unit tests come here with no round configured."""
+        """False if the round is done, or beyond the budget. Unit tests come here with no round configured."""
         run = self._run
         if run.server is None:
             run.see(round - 1, self._to_blobs(initial))
         run.catch_up(round - 1)
         self._announce()
         run.retune(Strategy.of(self._steps()))
-        return not run.replays(round)
+        return not run.idles(round)
+
+    def _note_replies(self, read: Callable[[], Sequence[Reply]], overridden: bool) -> None:
+        """Under privacy it matters whether a subclass hands on the very replies that it got."""
+        replies = self._run.strategy.privacy.withhold(lambda: None, read)() if overridden else None
+        self._run.received = None if replies is None else [replace(one, model=one.model.copy()) for one in replies]
 
     def _finish(self, model: Any) -> Any:
         """Commit the model that goes to Flower, and give it as it was saved."""
@@ -166,11 +175,12 @@ class Adapter(ABC):
         """Whether to ask the clients. A server may have stopped between a round and its evaluation."""
         run = self._run
         done = run.replays(round) and (round < run.resumed or "evaluation_by_clients" in run.last_record())
-        return run.releases_metrics and not done and not self._no_result()
+        return run.releases_metrics and not done and not self._no_result(round)
 
-    def _no_result(self) -> bool:
-        """An untrained model is not evaluated, unless the user asked for no training."""
-        return self._run.failures.untrained and self._fraction() > 0
+    def _no_result(self, round: int) -> bool:
+        """An untrained model is not evaluated, unless the user asked for no training. Nor is a round never run."""
+        run = self._run
+        return (run.failures.untrained and self._fraction() > 0) or (run.is_over and round > run.round)
 
     def _usable(self, replies: Sequence[Reply]) -> list[Reply]:
         """The evaluations that count."""

@@ -12,6 +12,7 @@ from fedmeld.models.layout import Layout
 from fedmeld.models.roles import Declared
 from fedmeld.round.agreement import agreement, usual_model
 from fedmeld.steps.averages import Mean
+from fedmeld.steps.privacy import PrivateMean
 from fedmeld.strategy import Strategy
 
 
@@ -47,7 +48,7 @@ def usual_layout(models: Sequence[Flat]) -> Model:
 
 def check_works_on_a_mean(strategy: Strategy) -> None:
     steps = [*(step for step in strategy.algorithms if step.extras), *strategy.filters, strategy.rule]
-    if blind := [step.name for step in steps if type(step) is not Mean]:
+    if blind := [step.name for step in steps if type(step) is not Mean and not isinstance(step, PrivateMean)]:
         raise StrategyError(
             "Every result holds the same Parameters object, as under SecAgg+, which gives the strategy only "
             f"the mean. {listing(blind)} must see each client's own update, and would do nothing."

@@ -26,7 +26,7 @@ class Nodes:
         self.asked: Collection[str] | None = None
         """The nodes whose replies count. None if the round was never configured."""
         self.secret = False
-        """Whether the server's own sampler drew them, and must keep that secret."""
+        """Whether the server's own draw must stay secret, or must be released though it is empty."""
 
     def select(self, server: Server, connected: Collection[str], size: int) -> list[str]:
         """The nodes to train. `size` holds unless the strategy's sampler has a size of its own."""
@@ -40,7 +40,10 @@ class Nodes:
             if isinstance(error, BudgetError) or self.names.heard(connected):
                 raise
             return sorted(connected)  # the strategy's names match none so far, so let everyone give theirs
-        self.asked, self.secret = chosen, strategy.privacy.draws_in_secret
+        self.asked, self.secret = (
+            chosen,
+            strategy.privacy.draws_in_secret or (strategy.privacy.fixed_size and not chosen),
+        )
         return chosen
 
     def sending(self, nodes: Collection[str], connected: Callable[[], Iterable[Any]]) -> None:

@@ -12,5 +12,8 @@ PREFIX = "fedmeld."
 """Of the client's name, and of each of an update's extras."""
 NAME, STEPS = f"{PREFIX}name", f"{PREFIX}steps"
 
+CLIP, CLIPPED = f"{PREFIX}clip", f"{PREFIX}clipped"
+"""For a private sum under SecAgg+: how to clip, in the classic config; and that it was done, in the metrics."""
+
 PLAIN_NAME = "name"
 """Where a plain Flower client may echo its name, and where `node_config` has it."""

@@ -1,13 +1,13 @@
 """One run of a `Server` under Flower's loop, in terms that fit both interfaces: blobs, node ids and replies."""
 
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from fedmeld.checkpoints.folder import rounds_in
 from fedmeld.errors import BudgetError, ModelError, RoundError, describe, listing
-from fedmeld.flower import protocol
+from fedmeld.flower import protocol, secure_sum
 from fedmeld.flower.blobs import Blobs, decode, encode
 from fedmeld.flower.decoding import check_works_on_a_mean, decoded, usual_layout
 from fedmeld.flower.failures import Failures
@@ -32,12 +32,26 @@ class Merged(NamedTuple):
     rejected: dict[str, str]
 
 
+def _contents(replies: Iterable[Reply]) -> list[tuple[str, Blobs]]:
+    return sorted(((str(reply.node), reply.model) for reply in replies if not reply.fault), key=lambda pair: pair[0])
+
+
 class Run:
     """Keeps a `Server` in step with Flower's loop, which counts the rounds and holds the model."""
 
-    def __init__(self, strategy: Strategy, checkpoints: Path | None, resume: bool, options: dict[str, Any]) -> None:
+    def __init__(
+        self,
+        strategy: Strategy,
+        checkpoints: Path | None,
+        resume: bool,
+        keeps_privacy: bool | None,
+        options: dict[str, Any],
+    ) -> None:
         """`options` are further arguments of `Server`."""
         self.strategy, self.checkpoints, self.resume, self.options = strategy, checkpoints, resume, options
+        self.keeps_privacy = keeps_privacy
+        self.is_over = False
+        """Whether the privacy budget is spent. Flower's loop counts through the rounds left, and nothing is sent."""
         self.server: Server | None = None
         self.model: Blobs = []
         """The global model. Empty until there is one."""
@@ -53,6 +67,8 @@ class Run:
         self._proposed: Blobs | None = None
         self._cause: str | None = None
         """Why nothing was accepted."""
+        self.received: Sequence[Reply] | None = None
+        """The replies as Flower gave them, if a subclass has them before `merge` does."""
 
     @property
     def round(self) -> int:
@@ -60,6 +76,21 @@ class Run:
 
     def replays(self, round: int) -> bool:
         return self._just_loaded and round <= self.resumed
+
+    def idles(self, round: int) -> bool:
+        return self.is_over or self.replays(round)
+
+    @contextmanager
+    def within_budget(self) -> Iterator[None]:
+        """A spent budget ends the run with the model that it has, unless it has yet to train one."""
+        try:
+            yield
+        except BudgetError as error:
+            if not self.round:
+                raise
+            self.is_over = True
+            self._begin_round()
+            logger.warning("The run ends after round %d. %s", self.round, error)
 
     def _resumable(self) -> bool:
         return bool(self.resume and self.checkpoints and rounds_in(self.checkpoints))
@@ -80,7 +111,7 @@ class Run:
         """Flower holds this model after so many rounds. Gives the one to go on with."""
         # A second loop is a second run, unless it starts from the first one's result.
         if not finished and self._advanced and (self.resume or not self.failures.trained or model != self.model):
-            self.server, self.model, self._advanced = None, [], False
+            self.server, self.model, self._advanced, self.is_over = None, [], False, False
             self._begin_round()
         if model and not self.model:
             self._open(decode(model).container)
@@ -93,13 +124,13 @@ class Run:
 
     def catch_up(self, finished: int) -> None:
         """Flower drops a round without a word if nobody was selected, or if SecAgg+ halts."""
-        while self.server and self.round < finished:
+        while self.server and self.round < finished and not self.is_over:
             self._cause = "Flower gave the strategy no results" if self.nodes.asked else None
             self._skip()
 
     def _adopt(self, model: Blobs) -> None:
         if self.server and model != self.model:
-            self.server.adopt(decode(model))
+            self.server.adopt(decode(model), keeps_privacy=self.keeps_privacy)
             self.model = encode(self.server.model)
 
     def retune(self, strategy: Strategy) -> None:
@@ -124,7 +155,10 @@ class Run:
         """Compute the round, for `finish` to commit. None if nothing can be accepted."""
         if secure:
             check_works_on_a_mean(self.strategy)
-        nodes, fixed_size = self.nodes, self.strategy.privacy.fixed_size
+        nodes, privacy, fixed_size = self.nodes, self.strategy.privacy, self.strategy.privacy.fixed_size
+        if (received := self.received) is not None:
+            change = "The subclass changed the replies before private_mean got them"
+            privacy.is_voided_by(change, lambda: _contents(received) != _contents(replies), self.keeps_privacy)
         named = nodes.named(replies, self.strategy, self._just_loaded)
         drawn, self._proposal = nodes.secret and self._proposal is None, None  # sampling lowers ε for one release only
         if not accept_failures and any(reply.failed for reply in replies):
@@ -149,7 +183,10 @@ class Run:
             if not drawn:
                 self.server.invite(invited, nodes.names.of(nodes.connected or ()).values())
             known = True
-            self._proposal = self.server.propose([self._update(*model) for model in models], rejected)
+            updates = [self._update(*model) for model in models]
+            if secure:
+                updates = secure_sum.as_updates(self.server, updates, named, invited)
+            self._proposal = self.server.propose(updates, rejected)
         except RoundError as error:
             # Scores that match no name are the user's mistake, unless a silent client may yet bring the name.
             if isinstance(error, BudgetError) or (not known and nodes.names.heard(nodes.asked or ())):
@@ -225,7 +262,10 @@ class Run:
             self._open(decode(model).container, guessed=True)
         assert self.server
         notes: dict[str, Any] = {"nodes": nodes.names.unsaved} if proposal and nodes.names.unsaved else {}
-        record = self.server.commit(proposal, None if ours else decode(model), **privacy.withhold(notes, {}))
+        notes = privacy.withhold(notes, {})
+        record = self.server.commit(
+            proposal, None if ours else decode(model), keeps_privacy=self.keeps_privacy, **notes
+        )
         self.model = model if ours else encode(self.server.model)
         if proposal:
             nodes.names.unsaved, nodes.controls_stale = {}, False
@@ -236,7 +276,7 @@ class Run:
         self._just_loaded, self._advanced, self._guessed = False, True, False
         self._begin_round()
         line = summary(record) if proposal else f"round {self.round}: aggregated by the subclass"
-        line = "; ".join(filter(None, (line, privacy.describe(self.server.epsilon()))))
+        line = "; ".join(filter(None, (line, privacy.describe(self.server.would_be_epsilon()))))
         (logger.warning if record.get("rejected") else logger.info)(line)
 
     def _skip(self) -> None:

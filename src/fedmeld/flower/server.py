@@ -10,7 +10,7 @@ from flwr.server import ClientManager, SimpleClientManager, strategy
 from flwr.server.client_proxy import ClientProxy
 
 from fedmeld.errors import InvalidValueError
-from fedmeld.flower import presets, protocol, saving
+from fedmeld.flower import presets, protocol, saving, secure_sum
 from fedmeld.flower.adapter import Adapter
 from fedmeld.flower.blobs import NUMPY, Blobs
 from fedmeld.flower.log import hide_counts
@@ -90,13 +90,17 @@ class MeldStrategy(Adapter, strategy.FedAvg):
         self, method: Method, server_round: int, parameters: Parameters, client_manager: ClientManager
     ) -> list[tuple[ClientProxy, FitIns]]:
         model, self._sent = self._begin(server_round, parameters), True
-        if self._run.replays(server_round):
+        pairs = []
+        with self._run.within_budget():
+            pairs = [] if self._run.idles(server_round) else list(method(server_round, model, client_manager))
+        if self._run.idles(server_round):
             return []
-        pairs = list(method(server_round, model, client_manager))
         self._sending(
             [proxy.cid for proxy, _ in pairs], [ins.parameters for _, ins in pairs], lambda: client_manager.all()
         )
         hide_counts(self._run.nodes.secret)
+        if order := secure_sum.order(self._run.server):
+            pairs = [(proxy, replace(ins, config={**ins.config, protocol.CLIP: order})) for proxy, ins in pairs]
         return self._instructed(pairs, training=True)
 
     def _around_aggregate_fit(
@@ -106,8 +110,12 @@ class MeldStrategy(Adapter, strategy.FedAvg):
         self._sent = False
         if not self._before_aggregating(server_round, self.initial_parameters):
             return None, {}
-        parameters, metrics = method(server_round, results, failures)
-        return self._finish(parameters), metrics
+        overridden = getattr(method, "__func__", None) is not MeldStrategy.aggregate_fit
+        self._note_replies(lambda: _replies(results, failures, training=True), overridden)
+        with self._run.within_budget():
+            parameters, metrics = method(server_round, results, failures)
+            return self._finish(parameters), metrics
+        return None, {}
 
     def _around_configure_evaluate(
         self, method: Method, server_round: int, parameters: Parameters, client_manager: ClientManager
@@ -131,7 +139,7 @@ class MeldStrategy(Adapter, strategy.FedAvg):
         if settled and run.model and self._to_blobs(parameters) != run.model:
             return method(server_round, parameters)  # the user's look at another model
         model = self._see(server_round, parameters)
-        result = None if run.replays(server_round + 1) or self._no_result() else method(server_round, model)
+        result = None if run.replays(server_round + 1) or self._no_result(server_round) else method(server_round, model)
         if result is not None:
             run.evaluated("server", numeric({**result[1], "loss": result[0]}))
         return result

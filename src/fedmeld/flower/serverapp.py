@@ -50,7 +50,7 @@ class MeldStrategy(Adapter, strategy.FedAvg):
         run = self._run
 
         def evaluate(round: int, arrays: ArrayRecord) -> MetricRecord | None:
-            skipped = run.replays(round + 1) or self._no_result()
+            skipped = run.replays(round + 1) or self._no_result(round)
             metrics = None if skipped or evaluate_fn is None else evaluate_fn(round, arrays)
             run.evaluated("server", numeric(dict(metrics or {})))
             return metrics
@@ -61,7 +61,7 @@ class MeldStrategy(Adapter, strategy.FedAvg):
         )
         if run.failures.untrained:
             raise RoundError(f"No round accepted anything, so the model is untrained. {run.failures.cause}")
-        if run.resumed and not result.arrays:
+        if (run.resumed or run.is_over) and not result.arrays:
             result.arrays = arrays
         return result
 
@@ -136,9 +136,11 @@ class MeldStrategy(Adapter, strategy.FedAvg):
         self, method: Method, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> list[Message]:
         model = self._begin(server_round, arrays)
-        if self._run.replays(server_round):
+        messages = []
+        with self._run.within_budget():
+            messages = [] if self._run.idles(server_round) else list(method(server_round, model, config, grid))
+        if self._run.idles(server_round):
             return []
-        messages = list(method(server_round, model, config, grid))
         models = [sent.content.array_records.get(self.arrayrecord_key) for sent in messages]
         self._sending(_targets(messages), models, lambda: grid.get_node_ids())
         return self._instructed(messages, training=True)
@@ -148,8 +150,12 @@ class MeldStrategy(Adapter, strategy.FedAvg):
     ) -> tuple[ArrayRecord | None, MetricRecord | None]:
         if not self._before_aggregating(server_round):  # a subclass's own loop gets the saved model here
             return to_record(self._run.model) if server_round == self._run.resumed else None, None
-        arrays, metrics = method(server_round, list(replies))
-        return self._finish(arrays), metrics
+        messages, overridden = list(replies), getattr(method, "__func__", None) is not MeldStrategy.aggregate_train
+        self._note_replies(lambda: [self._reply(message, training=True) for message in messages], overridden)
+        with self._run.within_budget():
+            arrays, metrics = method(server_round, messages)
+            return self._finish(arrays), metrics
+        return None, None
 
     def _around_configure_evaluate(
         self, method: Method, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid

@@ -3,19 +3,35 @@
 import hashlib
 import math
 import secrets
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from fedmeld.errors import BudgetError, StrategyError
 from fedmeld.models.tensors import Array
 from fedmeld.privacy import accounting
-from fedmeld.privacy.accounting import Ledger
 from fedmeld.privacy.clipping import adapted, clip_factors
 from fedmeld.privacy.randomness import cipher_stream
+from fedmeld.privacy.spent import Spent
 
-_NO_NOISE = (0.0, 1.0)
+type Noise = Callable[[int, int], Array]
+"""Gives the noise for a range of coordinates."""
+
+
+@dataclass
+class Books:
+    """What a server lends the mechanism for one round, so that no noise is drawn before it is paid for."""
+
+    spent: Spent
+    pay: Callable[[Collection[str]], Spent]
+    """Charge one release of these clients, save that, and give the new total."""
+    secrets: dict[str, Any]
+    """What the mechanism keeps between rounds. It is never saved."""
+    clients: Collection[str] = ()
+    """Those who count in the round, whatever they sent."""
+    paid: bool = False
 
 
 class Privacy:
@@ -28,6 +44,16 @@ class Privacy:
     """Whether a round's size is fixed beforehand, and the round is released however few reply."""
 
     @property
+    def guarantees(self) -> bool:
+        """Whether there is a guarantee to keep. Noise that can be repeated can be subtracted, and gives none."""
+        return False
+
+    @property
+    def needs_names(self) -> bool:
+        """Whether it must recognise a client from round to round."""
+        return False
+
+    @property
     def draws_in_secret(self) -> bool:
         """Whether the guarantee rests on nobody learning who was drawn for a round."""
         return False
@@ -35,6 +61,10 @@ class Privacy:
     def withhold[T](self, raw: T, instead: T) -> T:
         """What may be released: something that came from the clients without noise, or what stands in for it."""
         return raw
+
+    def coarsened(self, time: str) -> str:
+        """An ISO time as it may be saved. A round's length tells how many were drawn, so then only its date."""
+        return time.partition("T")[0] if self.draws_in_secret else time
 
     def secret(self, purpose: str, round: int) -> int | None:
         """A 128-bit key, for a draw that nobody must be able to predict."""
@@ -53,22 +83,34 @@ class Privacy:
         """What to say before the first round of that many clients and parameters."""
         return None
 
-    def check_budget(self, ledger: Ledger, drawn: bool) -> None:
-        """Raise if one more release would overspend. `drawn` is whether the server's own sampler chose the round."""
+    def barred(self, spent: Spent, names: Collection[str]) -> dict[str, str]:
+        """Those of the clients who may not be in the next release, with the reasons."""
+        return {}
 
-    def charged(self, ledger: Ledger, drawn: bool) -> Ledger:
-        """The ledger after one more release."""
-        return ledger
+    def check_budget(self, spent: Spent, drawn: bool) -> None:
+        """Raise if one more release would overspend. `drawn` is whether a fresh, secret draw chose the round."""
 
-    def voided(self, ledger: Ledger) -> Ledger:
-        """The ledger after the release of a model that this mechanism did not make."""
-        return ledger
+    def charged(self, spent: Spent, drawn: bool, clients: Collection[str]) -> Spent:
+        """The total after one more release. Raises if it is not allowed."""
+        return spent
 
-    def epsilon(self, ledger: Ledger, delta: float | None = None) -> float:
+    def voided(self, spent: Spent) -> Spent:
+        """The total after the release of a model that this mechanism did not make."""
+        return spent
+
+    def is_voided_by(self, change: str, changed: Callable[[], bool], keeps_privacy: bool | None) -> bool:
+        """Whether the caller's own change to a round ends the guarantee. Only the caller can know, and must say."""
+        return False
+
+    def epsilon(self, spent: Spent, delta: float | None = None) -> float:
+        return self.would_be_epsilon(spent, delta) if self.guarantees else math.inf
+
+    def would_be_epsilon(self, spent: Spent, delta: float | None = None) -> float:
+        """What these releases cost if their noise is secret."""
         return math.inf
 
     def describe(self, epsilon: float) -> str:
-        """What has been spent, for a log line, or nothing."""
+        """A `would_be_epsilon` in words, for a log line, or nothing."""
         return ""
 
 
@@ -93,6 +135,10 @@ class Gaussian(Privacy):
     fixed_size = True
 
     @property
+    def guarantees(self) -> bool:
+        return self.insecure_noise_seed is None
+
+    @property
     def draws_in_secret(self) -> bool:
         return self.sampling_rate < 1
 
@@ -103,30 +149,41 @@ class Gaussian(Privacy):
             return accounting.noise_multiplier(self.budget, self.delta, self.rounds, self.sampling_rate)
         return 1.0 if self.noise_multiplier is None else self.noise_multiplier
 
+    def typical_multiplier(self) -> float:
+        """That of independent noise which would disturb training as much."""
+        return self.multiplier
+
     def clip_factors(self, norms: Array, state: dict[str, Array]) -> Array:
-        return clip_factors(norms, float(state.get("bound", self.clip)))
+        """0 for a zero delta, so that it differs in nothing from a silent client."""
+        factors: Array = clip_factors(norms, float(state.get("bound", self.clip))) * (norms > 0)
+        return factors
 
     def noise(
-        self, factors: Array, size: float, state: dict[str, Array], round: int
-    ) -> Callable[[int, int], Array] | None:
-        """The noise for each range of a mean over `size` clients. An adaptive bound in the state moves on."""
+        self, factors: Array, size: float, length: int, state: dict[str, Array], round: int, books: Books | None
+    ) -> Noise | None:
+        """Charge a release, and give the noise for a mean over `size` clients. An adaptive bound moves on."""
+        if books:
+            barred = self.barred(books.spent, books.clients)
+            books.spent, books.paid = books.pay([name for name in books.clients if name not in barred]), True
         bound, multiplier = float(state.get("bound", self.clip)), self.multiplier
         if self.quantile is not None:
             # The count of unclipped deltas is released too, and takes its part of the same budget.
             spread = max(size / 20, multiplier) if multiplier else 0.0
             noise = spread * cipher_stream(self.secret("count", round)).standard_normal()
-            state["bound"] = adapted(bound, 0.5 + (np.sum((factors == 1) - 0.5) + noise) / size, self.quantile)
+            count = np.sum((factors[factors > 0] == 1) - 0.5)
+            state["bound"] = adapted(bound, 0.5 + (count + noise) / size, self.quantile)
             multiplier = multiplier and (multiplier**-2 - (2 * spread) ** -2) ** -0.5
-        key, deviation = self.secret("noise", round), multiplier * bound / size
-        return (
-            (lambda start, stop: cipher_stream(key, start).normal(0, deviation, stop - start)) if multiplier else None
-        )
+        return self._normals(multiplier * bound / size, length, round, books) if multiplier else None
+
+    def _normals(self, deviation: float, length: int, round: int, books: Books | None) -> Noise:
+        key = self.secret("noise", round)
+        return lambda start, stop: cipher_stream(key, start).normal(0, deviation, stop - start)
 
     def withhold[T](self, raw: T, instead: T) -> T:
         return instead
 
     def secret(self, purpose: str, round: int) -> int:
-        if self.insecure_noise_seed is None:
+        if self.guarantees:
             return secrets.randbits(128)
         label = f"{self.insecure_noise_seed} {purpose} {round}".encode()
         return int.from_bytes(hashlib.blake2b(label, digest_size=16).digest())
@@ -140,14 +197,14 @@ class Gaussian(Privacy):
             )
 
     def check_preview(self) -> None:
-        if self.insecure_noise_seed is None:
+        if self.guarantees:
             raise StrategyError("A preview of a private round would be a release that the ledger does not count.")
 
     def check_accountant(self) -> None:
         accounting.load_library()
 
     def caution(self, size: int, clients: float) -> str | None:
-        multiplier = self.multiplier
+        multiplier = self.typical_multiplier()
         ratio = multiplier * math.sqrt(size) / clients
         if ratio <= 1:
             return None
@@ -157,27 +214,43 @@ class Gaussian(Privacy):
             f"({self.clip:g}), and may swamp it. They would be equal at {math.ceil(ratio * clients):,} clients a round."
         )
 
-    def check_budget(self, ledger: Ledger, drawn: bool) -> None:
-        if self.budget is None or self.rounds is None:
-            return
-        after = self.charged(ledger, drawn)
-        as_planned = after.keys() == {(self.multiplier, self.sampling_rate)} and sum(after.values()) <= self.rounds
-        if not as_planned and (spent := self.epsilon(after)) > self.budget:
-            hint = "" if drawn or self.sampling_rate == 1 else " Sampling counts only if server.select drew the round."
+    def check_budget(self, spent: Spent, drawn: bool) -> None:
+        self.charged(spent, drawn, ())
+
+    def charged(self, spent: Spent, drawn: bool, clients: Collection[str]) -> Spent:
+        after = spent.plus(self.multiplier, self.sampling_rate if drawn else 1.0)
+        planned = after.ledger.keys() == {(self.multiplier, self.sampling_rate)}
+        if not planned or sum(after.ledger.values()) > (self.rounds or 0):
+            hint = " Sampling counts only for the first draw of server.select since the last release."
+            self._check_within_budget(after, hint if self.draws_in_secret and not drawn else "")
+        return after
+
+    def _check_within_budget(self, after: Spent, hint: str = "") -> None:
+        if self.budget is not None and (epsilon := self.would_be_epsilon(after)) > self.budget:
             raise BudgetError(
-                f"Another round would bring ε to {spent:.4g} at δ = {self.delta:g}, "
+                f"Another round would bring ε to {epsilon:.4g} at δ = {self.delta:g}, "
                 f"over the budget of {self.budget:g}.{hint}"
             )
 
-    def charged(self, ledger: Ledger, drawn: bool) -> Ledger:
-        kind = self.multiplier, self.sampling_rate if drawn else 1.0
-        return {**ledger, kind: ledger.get(kind, 0) + 1}
+    def voided(self, spent: Spent) -> Spent:
+        return spent.voided()
 
-    def voided(self, ledger: Ledger) -> Ledger:
-        return {**ledger, _NO_NOISE: 1}
+    def is_voided_by(self, change: str, changed: Callable[[], bool], keeps_privacy: bool | None) -> bool:
+        if keeps_privacy is None and changed():
+            raise StrategyError(
+                f"{change}, and ε may not cover that. Pass keeps_privacy=True if the change uses only released "
+                "models, or treats each client's update on its own before it is clipped. Otherwise pass "
+                "keeps_privacy=False, which makes ε infinite."
+            )
+        return keeps_privacy is not None and keeps_privacy is not True
 
-    def epsilon(self, ledger: Ledger, delta: float | None = None) -> float:
-        return accounting.epsilon(ledger, self.delta if delta is None else delta)
+    def would_be_epsilon(self, spent: Spent, delta: float | None = None) -> float:
+        return accounting.epsilon(spent.ledger, self.delta if delta is None else delta)
 
     def describe(self, epsilon: float) -> str:
-        return f"ε = {epsilon:.4g} at δ = {self.delta:g}"
+        return described(epsilon, self.delta, self.guarantees)
+
+
+def described(epsilon: float, delta: float, guaranteed: bool) -> str:
+    cost = f"ε = {epsilon:.4g} at δ = {delta:g}"
+    return cost if guaranteed else f"repeatable noise, which guarantees nothing; secret noise would cost {cost}"

@@ -1,7 +1,6 @@
 """The page, table and figures of any checkpointed run: a server's, a simulation's or Flower's."""
 
 import json
-import math
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
@@ -103,6 +102,5 @@ def _verdict(run: dict[str, Any], clients: Sequence[dict[str, Any]], latest: dic
     if latest:
         sentences.append(f"At the last measure: {', '.join(f'{name} {value:.4g}' for name, value in latest.items())}.")
     if spent := run["privacy"]:
-        epsilon = math.inf if spent["epsilon"] is None else spent["epsilon"]
-        sentences.append(f"Privacy spent: ε = {epsilon:.4g} at δ = {spent['delta']:g}.")
+        sentences.append(f"Privacy: {spent['summary']}.")
     return Verdict(headline, sentences, {})

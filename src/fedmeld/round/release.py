@@ -39,7 +39,7 @@ class Report:
 
     def record(self, strategy: Strategy) -> Record:
         """The part that may be logged and saved. Under privacy it tells nothing of who took part."""
-        time = datetime.now(UTC).isoformat(timespec="seconds")
+        time = strategy.privacy.coarsened(datetime.now(UTC).isoformat(timespec="seconds"))
         record: Record = {"round": self.round, "time": time, "metrics": self.metrics}
         record |= {} if self.score is None else {"score": self.score}
         clients = {"accepted": self.accepted, "rejected": self.rejected, "f": self.f, "influence": self.influence}

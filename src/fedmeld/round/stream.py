@@ -6,26 +6,51 @@ from typing import Any
 
 import numpy as np
 
+from fedmeld.cohort.cohort import Cohort
 from fedmeld.cohort.passes import Point, spans
 from fedmeld.cohort.points import Offset, difference
+from fedmeld.errors import DivergedError, StrategyError
 from fedmeld.files.disk import Spool
 from fedmeld.kernels import threads
 from fedmeld.models.tensors import FLOAT64, Array, Tensor
 from fedmeld.round.checks import Entry
-from fedmeld.round.intake import Admitted, Intake
+from fedmeld.round.intake import AT_HAND, Admitted, Intake
 from fedmeld.round.outcome import Outcome, computing, filtered, require_updates
 from fedmeld.round.output import new_model, untrained_only
 from fedmeld.round.setting import Setting
 from fedmeld.steps.averages import Additive
-from fedmeld.steps.base import Filter
+from fedmeld.steps.base import Context, Filter
 
 _HELD_BYTES = 1 << 20
 
 
+def _alone(step: Filter, cohort: Cohort, context: Context) -> Cohort:
+    """The filter's work on one update, with no way to carry anything to another client's, or into a checkpoint."""
+    own = replace(context, state=dict(context.state), rejected={})
+    result = filtered(step, cohort, own)
+    if own.state.keys() != context.state.keys() or any(own.state[k] is not v for k, v in context.state.items()):
+        raise StrategyError(f"{step.name} keeps state, which privacy would save and use without noise.")
+    if len(result) and list(result.names) != list(cohort.names):
+        raise StrategyError(f"{step.name} must pass on each client's update once, under its name, or not at all.")
+    context.rejected.update((name, own.rejected[name]) for name in cohort.names if name in own.rejected)
+    return result
+
+
+def _has_users_filter(setting: Setting) -> bool:
+    return any(not type(step).__module__.startswith("fedmeld.") for step in setting.strategy.filters)
+
+
+def is_checked_alone(setting: Setting) -> bool:
+    """Whether the round must stream even a list: privacy does not rest on a user's word that a filter is per client."""
+    return setting.strategy.privacy.withhold(False, True) and _has_users_filter(setting)
+
+
 def run_stream(setting: Setting, intake: Intake, updates: Iterable[Any]) -> Outcome:
     """As `run`, for a strategy that streams."""
-    stream = _Stream(setting)
-    for one in intake.one_by_one(updates):
+    if not setting.streams:
+        raise StrategyError("Under privacy a filter of your own sees one update at a time, which this round cannot do.")
+    stream, listed = _Stream(setting), intake.admit(updates).entries if isinstance(updates, AT_HAND) else None
+    for one in intake.one_by_one(updates) if listed is None else (intake.screened([entry]) for entry in listed):
         stream.add(one)
         del one  # or it would outlive the making of the next
     return stream.finish(intake.screened([]))
@@ -46,25 +71,42 @@ class _Stream:
         self.norms: dict[str, float] = {}
         self.coefficients: dict[str, float] = {}
         self.terms: list[float] = []
+        self.only_scales, self.isolates = not _has_users_filter(setting), is_checked_alone(setting)
 
     def add(self, one: Admitted) -> None:
-        cohort = one.cohort(self.setting)
-        with computing(one.rows):
-            for step, context in zip(self.setting.strategy.steps, self.contexts, strict=True):
-                context.scores = one.scores
-                cohort = filtered(step, cohort, context) if isinstance(step, Filter) else cohort
-            if one.norms is None or not one.entries or any(one.entries[0].name in c.rejected for c in self.contexts):
-                return
-            [entry], terms = one.entries, self.rule.terms(cohort, self.rule_context)
-            self.coefficients[entry.name], self.norms[entry.name] = (
-                float(cohort.shares(terms).sum()),
-                float(one.norms[0]),
-            )
-            self._accumulate(entry, self.coefficients[entry.name])
+        if one.norms is None or not one.entries:
+            return
+        [entry] = one.entries
+        try:
+            with computing(one.rows):
+                cohort = self._filtered(one)
+                terms = self.rule.terms(cohort, self.rule_context)
+                if any(entry.name in context.rejected for context in self.contexts):
+                    return
+                coefficient = float(cohort.shares(terms).sum())
+                if self.only_scales:
+                    self._accumulate(entry, coefficient)
+                else:
+                    self.total += cohort.delta(cohort.sum(terms))
+        except DivergedError:
+            if not self.isolates:
+                raise
+            self.rule_context.rejected[entry.name] = "a filter made it infinite"  # stopping would tell of this client
+            return
+        self.coefficients[entry.name], self.norms[entry.name] = coefficient, float(one.norms[0])
         self.terms += terms.tolist()
         self.accepted.append(
             replace(entry, tensors=untrained_only(self.setting, entry.tensors, self.spool), deltas=None)
         )
+
+    def _filtered(self, one: Admitted) -> Cohort:
+        cohort, name = one.cohort(self.setting), one.entries[0].name
+        scores = {name: one.scores[name]} if name in one.scores else {}
+        for step, context in zip(self.setting.strategy.steps, self.contexts, strict=True):
+            if isinstance(step, Filter):
+                context.scores = scores
+                cohort = _alone(step, cohort, context) if self.isolates else filtered(step, cohort, context)
+        return cohort
 
     def _accumulate(self, entry: Entry, coefficient: float) -> None:
         part, total = self.setting.layout.trained, self.total

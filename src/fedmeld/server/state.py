@@ -1,8 +1,8 @@
 """A server's state between rounds: making the first, resuming one, and giving it another model."""
 
 import secrets
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
 from operator import is_
 from typing import Any
 
@@ -16,10 +16,11 @@ from fedmeld.models.layout import Layout
 from fedmeld.models.naming import matching
 from fedmeld.models.roles import Declared
 from fedmeld.models.tensors import Array, Tensor, is_floating
+from fedmeld.privacy.mechanism import Books
 from fedmeld.round.checks import check_finite
 from fedmeld.round.setting import Setting
 from fedmeld.specs.base import checked_count
-from fedmeld.steps.base import State
+from fedmeld.steps.base import Context, State
 from fedmeld.strategy import Strategy
 
 
@@ -39,11 +40,29 @@ def first_snapshot(model: Model, strategy: Strategy, declared: Declared, setting
     )  # fmt: skip
 
 
+@dataclass(frozen=True)
+class _ServerSetting(Setting):
+    books: Books | None = None
+    absent: Collection[str] = ()
+    """Clients that the caller expected, and knows to have no update."""
+
+    def contexts(self, **known: Any) -> list[Context]:
+        contexts = super().contexts(**known)
+        contexts[-2 if self.strategy.optimizer else -1].books = self.books
+        return contexts
+
+    def close(self, contexts: Sequence[Context], names: Collection[str], size: int) -> None:
+        clients = {*names, *self.absent} if self.invited is None else self.invited
+        super().close(contexts, names, len(clients) if self.absent and self.invited is None else size)
+        if self.books:
+            self.books.clients = clients
+
+
 def setting_after(now: Snapshot, **known: Any) -> Setting:
     """That of the next round, with these further fields."""
     settings = now.settings
     known = {"states": now.states, "population": settings.population, "min_updates": settings.min_updates} | known
-    return Setting(
+    return _ServerSetting(
         now.strategy, now.layout, now.tensors, now.tensors, settings.seed, True, now.round, now.master, **known
     )
 

@@ -1,6 +1,8 @@
 """What a simulated run came to."""
 
+import math
 from dataclasses import dataclass, field
+from importlib.util import find_spec
 
 from fedmeld.checkpoints.history import Record
 from fedmeld.models.containers import Model
@@ -16,7 +18,8 @@ class Run:
     """The last model's test scores: "loss", "accuracy", the metric, "clients_mean" and "clients_worst".
 
     With personal models also "personal", "personal_mean" and "personal_worst"; under a backdoor,
-    "attack_success". The worst is the mean over the worst tenth of the honest clients.
+    "attack_success". The worst is the mean over the worst tenth of the honest clients. Under
+    `private_mean`, "would_be_site_epsilon" is what the run would cost with secret noise.
     """
     attackers: list[str] = field(default_factory=list)
     diverged: str | None = None
@@ -24,9 +27,14 @@ class Run:
     stopped: str | None = None
     """If it ended early for another reason, that reason."""
 
+    def __post_init__(self) -> None:
+        counted = self.server.strategy.privacy.delta and find_spec("dp_accounting")  # simulating needs no accountant
+        if counted and math.isfinite(epsilon := self.server.would_be_epsilon()):
+            object.__setattr__(self, "final", self.final | {"would_be_site_epsilon": epsilon})
+
     @property
     def history(self) -> list[Record]:
-        """One record for each round. Those of evaluated rounds also hold the keys of `final`."""
+        """One record for each round. Those of evaluated rounds also hold the scores of `final`."""
         return [record | record.get("evaluation", {}) for record in self.server.history]
 
     @property

@@ -14,7 +14,7 @@ from fedmeld.cohort.cohort import Cohort
 from fedmeld.cohort.passes import Point
 from fedmeld.errors import StrategyError
 from fedmeld.models.tensors import Array
-from fedmeld.privacy.mechanism import NO_PRIVACY, Privacy
+from fedmeld.privacy.mechanism import NO_PRIVACY, Books, Privacy
 from fedmeld.privacy.randomness import cipher_stream
 from fedmeld.specs.base import Count, Family, Positive, Spec
 
@@ -86,6 +86,8 @@ class Context:
     """Whether the state will be kept. In `aggregate` it is not."""
     seed: tuple[int, ...] = (0,)
     secret: int | None = None
+    books: Books | None = None
+    """The run's privacy ledger, which only the rule gets."""
 
     def rng(self) -> np.random.Generator:
         """A generator that depends only on the server's seed, the round and the step's place, or on a secret."""

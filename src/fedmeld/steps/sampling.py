@@ -29,7 +29,7 @@ def _size(value: Any) -> int | float:
 Size = Annotated[int | float, PlainValidator(_size)]
 
 
-def _count(size: float, available: int) -> int:
+def places(size: float, available: int) -> int:
     return min(size if isinstance(size, int) else max(math.floor(Exact(str(size)) * available), 1), available)
 
 
@@ -39,7 +39,7 @@ class Uniform(Sampler):
     size: Size
 
     def draw(self, names: Sequence[str], context: Context) -> Sequence[str]:
-        return [names[k] for k in context.rng().choice(len(names), _count(self.size, len(names)), replace=False)]
+        return [names[k] for k in context.rng().choice(len(names), places(self.size, len(names)), replace=False)]
 
 
 class Poisson(Sampler):
@@ -59,7 +59,7 @@ class _Ranking(Sampler):
     def priorities(self, names: Sequence[str], context: Context) -> Array: ...
 
     def draw(self, names: Sequence[str], context: Context) -> Sequence[str]:
-        rng, count = context.rng(), _count(self.size, len(names))
+        rng, count = context.rng(), places(self.size, len(names))
         # Rounding at random keeps exploration alive even with one place a round.
         best = count - math.floor(count * self.explore + rng.random())
         shuffled = rng.permutation(len(names))
