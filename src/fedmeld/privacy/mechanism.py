@@ -236,7 +236,7 @@ class Gaussian(Privacy):
         return spent.voided()
 
     def is_voided_by(self, change: str, changed: Callable[[], bool], keeps_privacy: bool | None) -> bool:
-        if keeps_privacy is None and changed():
+        if keeps_privacy is None and self.guarantees and changed():
             raise StrategyError(
                 f"{change}, and ε may not cover that. Pass keeps_privacy=True if the change uses only released "
                 "models, or treats each client's update on its own before it is clipped. Otherwise pass "
