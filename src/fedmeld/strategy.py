@@ -118,7 +118,7 @@ class Strategy:
         if (self.optimizer or self.privacy.delta) and (unsure := doubtful(model, declared, roles)):
             raise StrategyError(
                 f"Tensor {listing(unsure)} may be trained, or may be BatchNorm's variance, which '{self}' could make "
-                "negative. Give the means and variances as buffers=[...], or trained='*' if there are none."
+                f"negative. Give the means and variances as buffers=[...], or else pass trained={unsure}."
             )
 
     def check_fits(self, layout: Layout) -> None:

@@ -140,7 +140,7 @@ def test_what_may_be_a_variance_is_refused_until_declared(strategy):
     model = [np.ones((2, 3)), np.zeros(3), np.ones(3)]
     with pytest.raises(fm.StrategyError, match="trained="):
         fm.Server(model, strategy)
-    assert named(model, "trained", strategy, trained="*") == named(model, "trained", "median") == {"0", "1", "2"}
+    assert named(model, "trained", strategy, trained=["2"]) == named(model, "trained", "median") == {"0", "1", "2"}
 
 
 @pytest.mark.xfail(reason="aggregate does not call Strategy.check_roles", strict=True)
@@ -164,7 +164,7 @@ def cluttered():
     layers = {"body": nn.Linear(4, 8), "ln": nn.LayerNorm(8), "a": nn.PReLU(8), "b": nn.RMSNorm(8)}
     layers |= {"c": nn.BatchNorm1d(8, affine=False), "head": nn.Linear(8, 1), "slope": nn.PReLU()}
     layers |= {"gain": holding("scale"), "encoding": holding(pe=torch.randn(4, 8))}
-    layers["input"] = holding(mean=torch.zeros(4), std=torch.ones(4))
+    layers["normalise"] = holding(mean=torch.zeros(4), std=torch.ones(4))
     return nn.ModuleDict(layers | {"objective": nn.CrossEntropyLoss(torch.ones(3))})
 
 
@@ -198,6 +198,18 @@ def test_sorted_names_show_the_last_layer_only_by_their_numbers():
     net = nn.ModuleDict({"stem": nn.Linear(2, 2), "head": nn.Linear(2, 2)})
     with pytest.raises(fm.StrategyError, match="alphabetical"):
         local(dict(sorted(load(save(net.state_dict())).items())), 1)
+
+
+def test_the_last_layer_of_other_containers():
+    def dense():
+        return {"kernel": np.eye(2), "bias": np.zeros(2)}
+
+    assert local([list(dense().values()) for _ in range(3)], 1) == {"2.0", "2.1"}
+    norm = {"scale": np.ones(2), "bias": np.zeros(2)}
+    tree = {"batch_stats": {"bn": {"mean": np.zeros(2), "var": np.ones(2)}}, "params": {"fc": dense(), "bn": norm}}
+    assert local(tree, 1) == local(tree, "norm")
+    with pytest.raises(fm.StrategyError, match="do not show whether"):
+        local({"body": dense(), "head_w": np.eye(2)}, 1)
 
 
 def test_what_names_cannot_show_is_refused():

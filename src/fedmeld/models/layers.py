@@ -22,7 +22,7 @@ _INSIDE = re.compile(
 )
 # Flax and Keras keep a layer's statistics in a tree beside its weights.
 _COLLECTION = re.compile(r"^(params|batch_stats|(non_)?trainable_variables)[./]")
-_WEIGHT = re.compile(r"weight|kernel|embedding|original|lora_|^[wb]\d*$|^bias$", re.IGNORECASE)
+_WEIGHT = re.compile(r"weight|kernel|embedding|original|lora_|^[wb]\d*$|^bias$|^(vars[./])?\d+$", re.IGNORECASE)
 _SCALES, _SHIFTS = {"weight", "scale", "gamma", "g"}, {"bias", "offset", "beta", "shift", "b"}
 _MEAN = re.compile(r"(^|[./_])mean(_ema[./]\w+|:0)?$")
 _NORM_TYPE = re.compile(r"(?<!Spectral)(?<!Weight)Norm(?![a-z])")
@@ -90,6 +90,8 @@ def _layers(model: Flat) -> list[_Layer]:
         if name in untrained:
             layer.has_mean |= bool(_MEAN.search(path))
         elif is_floating(tensors[name].dtype):
+            if not layer.parameters:  # statistics may all come first, and say nothing of the order
+                layers[owner] = layers.pop(owner)
             layer.parameters[leaf] = tensors[name]
             layer.trains |= name not in kinds.fixed
     modules = dict(model.module.named_modules(remove_duplicate=False)) if _has_types(model) else {}
@@ -104,9 +106,9 @@ def _has_types(model: Flat) -> bool:
 
 def _kind(layer: _Layer, module: object, kinds: Kinds) -> _Kind:
     parameters, name = layer.parameters, split_name(layer.path)[1]
-    if not layer.path:
-        return "other"  # the model's own parameters, such as a class token or a temperature
     matrices = [leaf for leaf, tensor in parameters.items() if len(tensor.shape) > 1 and leaf != "alpha"]
+    if not layer.path:  # the model's own parameters: a class token or a temperature, or perhaps a head
+        return "unknown" if matrices and not kinds.learned else "other"
     flat = all(math.prod(tensor.shape) == max(tensor.shape, default=1) for tensor in parameters.values())
     scale = next((tensor for leaf, tensor in parameters.items() if leaf in _SCALES), None)
     shift = next((tensor for leaf, tensor in parameters.items() if leaf in _SHIFTS), None)
@@ -114,11 +116,12 @@ def _kind(layer: _Layer, module: object, kinds: Kinds) -> _Kind:
     types = [kind.__name__ for kind in type(module).__mro__]
     if "LayerNorm" in types or "RMSNorm" in types or (flat and any(map(_NORM_TYPE.search, types))):
         return "norm"
-    if module is None and (is_affine or (flat and _NORM_NAME.search(name))):
+    rescales = flat and all(leaf in _SCALES | _SHIFTS or leaf.startswith("vars") for leaf in parameters)
+    if module is None and (is_affine or (rescales and _NORM_NAME.search(name))):
         return "norm"
-    if matrices and (kinds.learned or any(_WEIGHT.search(leaf) or leaf.startswith("vars") for leaf in parameters)):
+    if matrices and (kinds.learned or any(map(_WEIGHT.search, parameters))):
         return "weights"
-    if flat and (layer.has_mean and not set(parameters) - _SCALES - _SHIFTS) and (module is None or parameters):
+    if rescales and layer.has_mean and (module is None or parameters):
         return "norm"
     if module is not None:
         return "other"
