@@ -1,5 +1,6 @@
 """Writing a file so that a crash leaves either the old one or the whole new one."""
 
+import errno
 import os
 import secrets
 from collections.abc import Iterator
@@ -7,6 +8,8 @@ from contextlib import contextmanager
 from pathlib import Path
 
 PARTIAL = ".fedmeld-*.partial"
+# As network, FUSE and virtual machines' shared folders answer. A full or failing disk is still an error.
+_CANNOT_SYNC = errno.EINVAL, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOSYS, errno.EBADF, errno.EACCES, errno.EPERM
 
 
 def partial_beside(path: Path) -> Path:
@@ -16,11 +19,17 @@ def partial_beside(path: Path) -> Path:
 
 def sync(path: Path) -> None:
     """Push a file's bytes, or a folder's entries, to the disk."""
-    if os.name == "nt" and path.is_dir():  # Windows cannot open a folder
-        return
-    descriptor = os.open(path, os.O_RDWR if os.name == "nt" else os.O_RDONLY)
+    try:
+        descriptor = os.open(path, os.O_RDWR if os.name == "nt" else os.O_RDONLY)
+    except PermissionError:
+        if path.is_dir():  # on Windows, or a drop folder that may be written and not listed
+            return
+        raise
     try:
         os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in _CANNOT_SYNC or not path.is_dir():
+            raise
     finally:
         os.close(descriptor)
 
