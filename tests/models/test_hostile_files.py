@@ -59,7 +59,7 @@ CLAIMS = {
     "bzip.npz": (lambda: zipped(npy_file((2,)), zipfile.ZIP_BZIP2), "deflate"),
     "flipped.npz": (lambda: zipped(npy_file((2,))).replace(b"\n" + bytes(8), b"\n" + b"\1" * 8), "CRC"),
     "expanded.pt": (lambda: pickled({"w": torch.ones(1).expand(10**6, 10**6)}), "would expand"),
-    "old.pt": (lambda: pickled(torch.ones(1), _use_new_zipfile_serialization=False), "before 1.6"),
+    "short.pt": (lambda: pickled(torch.ones(9), _use_new_zipfile_serialization=False)[:-4], "describes"),
     "doubled.pt": (lambda: pickled(doubled(25)), "more than the limit"),
     "bytes.pt": (lambda: pickled({"w": bytearray(3)}), "unsafe"),
     "sparse.pt": (lambda: pickled({"w": torch.eye(2).to_sparse()}), "not a dense array"),

@@ -15,8 +15,9 @@ from fedmeld.files.folders import INDEX, MODEL_FILES, read_json
 from fedmeld.files.formats import safetensors
 from fedmeld.files.formats.numpy import check_single
 from fedmeld.files.formats.safetensors import Put, Spec, Writer
+from fedmeld.files.formats.torch import savable
 from fedmeld.files.models import FORMATS, NPY, SAFETENSORS, format_of
-from fedmeld.models.containers import CARRIED, Form, rebuild
+from fedmeld.models.containers import Form, rebuild
 
 MANIFEST = "fedmeld.json"
 SHARD_BYTES = 5 * 10**9
@@ -83,7 +84,7 @@ class Destination:
                 with Writer(draft, {places[name]: spec for name, spec in specs.items()}, {}) as writer:
                     yield lambda name, start, values: writer.put(places[name], start, values)
                 tensors = safetensors.open_tensors(File(draft), Spool())
-                kind.write(temporary, rebuild(_savable(form), tensors.values()), metadata)
+                kind.write(temporary, rebuild(savable(form), tensors.values()), metadata)
             finally:
                 draft.unlink(missing_ok=True)
 
@@ -117,17 +118,6 @@ class Destination:
                 sync(path)
             self.check_spares(())  # the merge may have taken hours
             _swap(draft, self._target)
-
-
-def _savable(form: Form) -> Form:
-    """Without devices, and with only the keys that `torch.load` accepts."""
-    if not isinstance(form, list):
-        return None
-    kind, keys, forms = form
-    if kind == CARRIED:
-        return form
-    kind = "dict" if ":" in kind else kind
-    return [kind, keys and [key if type(key) is int else str(key) for key in keys], list(map(_savable, forms))]
 
 
 def _shards(weights: str, specs: Mapping[str, Spec]) -> dict[str, dict[str, Spec]]:

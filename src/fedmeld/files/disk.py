@@ -1,87 +1,104 @@
-"""Tensors that stay in their files, and are mapped or read a range at a time."""
+"""Tensors that stay in their files, and are read a range at a time.
+
+Nothing is mapped: a mapped file that shrinks, or whose disk goes away, kills the process with a signal.
+"""
 
 import io
 import math
-import mmap
 import os
 import stat
 import tempfile
 import threading
 import weakref
-from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from abc import abstractmethod
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
 
 from fedmeld.errors import FedmeldError, ModelError
-from fedmeld.models.tensors import Array, DType, Mapped, Tensor, chunks, read_whole
+from fedmeld.models.tensors import Array, Bytes, DType, OnDisk, Tensor, chunks, read_whole
 
-_LEAST_MAPPED = 512 * 1024  # fewer bytes are quicker to copy
-_maps: weakref.WeakSet[mmap.mmap] = weakref.WeakSet()
-
-
-def _may_map() -> bool:
-    """Each map holds a descriptor, so maps get only a share of the limit on open files."""
-    return len(_maps) < (min(os.sysconf("SC_OPEN_MAX"), 4096) // 4 if hasattr(os, "sysconf") else 1024)
+_FIRST_BYTES = 256 * 1024  # a file is kept open only once it proves longer than this
+_kept_open: weakref.WeakSet["File"] = weakref.WeakSet()
 
 
-class Source(ABC):
+def _may_keep_open() -> bool:
+    """Files get only a share of the limit on descriptors. Windows could not replace an open one."""
+    return hasattr(os, "preadv") and len(_kept_open) < min(os.sysconf("SC_OPEN_MAX"), 4096) // 4
+
+
+class Source(Bytes):
     """Bytes on disk."""
 
     @abstractmethod
     @contextmanager
     def opened(self) -> Iterator[io.FileIO]: ...
 
-    def view(self, offset: int, length: int) -> Array:
-        """These bytes, which leave memory with the last array over them."""
+    def read_into(self, offset: int, buffer: memoryview) -> None:
         with self.opened() as file:
-            if length >= _LEAST_MAPPED and _may_map():
-                slack = offset % mmap.ALLOCATIONGRANULARITY
-                pages = mmap.mmap(file.fileno(), slack + length, access=mmap.ACCESS_READ, offset=offset - slack)
-                _maps.add(pages)
-                if hasattr(mmap, "MADV_SEQUENTIAL"):
-                    pages.madvise(mmap.MADV_SEQUENTIAL)
-                return np.frombuffer(pages, np.uint8, length, slack)
-            content, done = np.empty(length, np.uint8), 0
             file.seek(offset)
-            while done < length and (count := file.readinto(content.data[done:])):
-                done += count
-            if done < length:
-                raise ModelError(f"The file {file.name!r} became shorter while it was being read.")
-            return content
+            while buffer and (count := file.readinto(buffer)):
+                buffer = buffer[count:]
+        if buffer:
+            raise ModelError(f"the file {file.name!s:.200} ends too soon")
+
+    def read(self, offset: int, length: int) -> Array:
+        content = np.empty(length, np.uint8)
+        self.read_into(offset, content.data)
+        return content
 
 
 class File(Source):
-    """A file as it was when first seen. It is open only during a read, so there may be any number."""
+    """A file as it was when first seen. There may be any number."""
 
     def __init__(self, path: Path) -> None:
         status = path.stat()
         if not stat.S_ISREG(status.st_mode):  # opening a pipe would wait for ever
             raise ModelError("it is not a regular file")
         self.path, self.size = path.absolute(), status.st_size
-        self._version = _version(status)
+        self._version, self._descriptor = _version(status), -1
 
     @contextmanager
     def opened(self) -> Iterator[io.FileIO]:
+        """What is read counts only if the block ends well."""
         try:
             file = io.FileIO(self.path)
         except OSError as error:
             raise ModelError(f"The file {str(self.path)!r} cannot be opened ({error.strerror}).") from error
         with file:
-            # Or a client could show one model to the pass that measures, and another to the pass that sums.
-            if _version(os.fstat(file.fileno())) != self._version:
-                raise ModelError(f"The file {str(self.path)!r} changed while it was being read.")
+            self._check(file.fileno())
             yield file
+            self._check(file.fileno())
+
+    def _check(self, descriptor: int) -> None:
+        # Or a client could show one model to the pass that measures, and another to the pass that sums.
+        if _version(os.fstat(descriptor)) != self._version:
+            raise ModelError(f"The file {str(self.path)!r} changed while it was being read.")
 
     def check_unchanged(self) -> None:
         with self.opened():
             pass
 
+    def read_into(self, offset: int, buffer: memoryview) -> None:
+        try:
+            if self._descriptor < 0 and offset >= _FIRST_BYTES and _may_keep_open():
+                with self.opened() as file:
+                    descriptor = os.dup(file.fileno())
+                weakref.finalize(self, os.close, descriptor)
+                self._descriptor = descriptor
+                _kept_open.add(self)
+            if self._descriptor >= 0 and os.preadv(self._descriptor, [buffer], offset) == len(buffer):
+                self._check(self._descriptor)
+            else:
+                super().read_into(offset, buffer)
+        except OSError as error:
+            raise ModelError(f"The file {str(self.path)!r} cannot be read ({error.strerror}).") from error
+
     def bytes(self, offset: int, length: int) -> bytes:
         """No more than the file has."""
-        return self.view(offset, max(min(length, self.size - offset), 0)).tobytes()
+        return self.read(offset, max(min(length, self.size - offset), 0)).tobytes()
 
 
 def _version(status: os.stat_result) -> tuple[int, ...]:
@@ -89,43 +106,21 @@ def _version(status: os.stat_result) -> tuple[int, ...]:
     return status.st_ino, status.st_size, status.st_mtime_ns, 0 if os.name == "nt" else status.st_ctime_ns
 
 
-class FileTensor(Mapped):
+class FileTensor(OnDisk):
     """A tensor that lies in C order from `offset` on."""
 
     __slots__ = ("dtype", "offset", "shape", "source")
+    source: Source
 
     def __init__(self, source: Source, offset: int, shape: tuple[int, ...], dtype: DType) -> None:
         self.source, self.offset, self.shape, self.dtype = source, offset, shape, dtype
 
     def read(self, start: int, stop: int) -> Array:
         itemsize = self.dtype.itemsize
-        return self.source.view(self.offset + start * itemsize, (stop - start) * itemsize).view(self.dtype)
+        return self.source.read(self.offset + start * itemsize, (stop - start) * itemsize).view(self.dtype)
 
     def location(self) -> object:
         return id(self.source), self.offset
-
-    @staticmethod
-    def read_ranges(ranges: Sequence[tuple["FileTensor", int, int]]) -> list[Array]:
-        """Neighbours in a file take one read."""
-        values: list[Array] = []
-        run: list[tuple[int, int, DType]] = []
-        source = None
-
-        def read_run() -> None:
-            if source is not None:
-                first = run[0][0]
-                content = source.view(first, run[-1][1] - first)
-                values.extend(content[begin - first : end - first].view(dtype) for begin, end, dtype in run)
-                run.clear()
-
-        for tensor, start, stop in ranges:
-            begin, end = tensor.offset + start * tensor.dtype.itemsize, tensor.offset + stop * tensor.dtype.itemsize
-            if tensor.source is not source or begin != run[-1][1]:
-                read_run()
-                source = tensor.source
-            run.append((begin, end, tensor.dtype))
-        read_run()
-        return values
 
 
 def write_fully(file: io.FileIO, offset: int, values: Array) -> None:
@@ -166,6 +161,14 @@ class Spool(Source):
             self._write(offset, piece)
             offset += piece.nbytes
         return tensor
+
+    def store_bytes(self, pieces: Iterable[bytes]) -> FileTensor:
+        """As `store`, for a size that is known only at the end."""
+        start = self._end
+        for piece in pieces:
+            self._write(self._end, np.frombuffer(piece, np.uint8))
+            self._end += len(piece)
+        return FileTensor(self, start, (self._end - start,), np.dtype(np.uint8))
 
     def reserve(self, shape: tuple[int, ...], dtype: DType) -> FileTensor:
         """Room for a tensor that `put` fills."""

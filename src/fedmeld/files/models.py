@@ -6,8 +6,6 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-import numpy as np
-
 from fedmeld.errors import FedmeldError, ModelError, listing
 from fedmeld.files import folders
 from fedmeld.files.adapters import with_facts
@@ -16,7 +14,7 @@ from fedmeld.files.disk import File, Spool
 from fedmeld.files.formats import numpy, safetensors, torch
 from fedmeld.models import quantised
 from fedmeld.models.containers import Flat, Model, flatten, form_of, rebuild
-from fedmeld.models.tensors import Array, Tensor, chunks
+from fedmeld.models.tensors import Array, Tensor, memory_of, read_whole
 
 
 class Format(NamedTuple):
@@ -118,16 +116,16 @@ def _open_folder(folder: Path, weights: str, spool: Spool) -> tuple[Model, Forma
     return model, kind, files
 
 
-def _loaded(tensor: Tensor) -> Array:
-    array = np.empty(tensor.shape, tensor.dtype)
-    rest = array.reshape(-1)
-    for chunk in chunks(tensor):
-        rest[: len(chunk)], rest = chunk, rest[len(chunk) :]
-    return array
-
-
 def _in_memory(model: Model, kind: Format) -> Model:
-    return rebuild(form_of(model), map(_loaded, flatten(model).tensors), "cpu" if kind is TORCH else None)
+    """A tensor that has two names is read once, and stays tied."""
+    arrays: dict[object, Array] = {}
+
+    def loaded(tensor: Tensor) -> Array:
+        if (place := (memory_of(tensor), tensor.shape, tensor.dtype)) in arrays:
+            return arrays[place].view()
+        return arrays.setdefault(place, read_whole(tensor))
+
+    return rebuild(form_of(model), map(loaded, flatten(model).tensors), "cpu" if kind is TORCH else None)
 
 
 def read_model(name: str | os.PathLike[str]) -> Model:

@@ -8,6 +8,7 @@ from operator import attrgetter
 import numpy as np
 
 from fedmeld.errors import ModelError
+from fedmeld.models.quantised import is_code, refusal
 from fedmeld.models.tensors import FLOAT32, FLOAT64, DType, Tensor, chunks, is_floating, largest
 
 _dtype = attrgetter("dtype")
@@ -33,6 +34,8 @@ def _majority_dtype(given: Sequence[DType], counts: Iterable[int]) -> DType:
         if _is_supported(dtype):
             (floats if is_floating(dtype) else integers)[dtype] += count
     votes = max(floats, integers, key=Counter.total)
+    if not votes:
+        return given[0]  # which is refused later, by the tensor's name
     [(usual, count)] = votes.most_common(1)
     if 2 * count > votes.total():
         return usual
@@ -54,6 +57,8 @@ def _is_supported(dtype: DType) -> bool:
 
 def check_supported(name: str, dtype: DType) -> None:
     if not _is_supported(dtype):
+        if is_code(dtype.name):
+            raise refusal(f"tensor {name!r:.80} is {dtype}")
         held = "text or other objects" if dtype.kind in "OUS" else str(dtype)
         raise ModelError(f"tensor {name!r} holds {held}; only floats of 16 to 64 bits, integers and booleans merge")
 

@@ -6,18 +6,21 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence, ValuesView
 from contextlib import suppress
 from functools import cache
+from operator import attrgetter
 from typing import Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
-from fedmeld.errors import ModelError
+from fedmeld.errors import FedmeldError, ModelError
+from fedmeld.models.quantised import is_code, refusal
 
 type Array = NDArray[Any]
 type DType = np.dtype[Any]
 
 FLOAT32, FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
 CHUNK_BYTES = 4 * 1024 * 1024
+_nbytes = attrgetter("nbytes")
 
 
 class Remote(ABC):
@@ -37,15 +40,21 @@ class Remote(ABC):
         return id(self)
 
 
-class Mapped(Remote):
-    """A `Remote` whose ranges cost little to read and hold, as a file's do, so that large ones are best."""
+class Bytes(ABC):
+    """Bytes outside memory, such as a file's."""
+
+    @abstractmethod
+    def read_into(self, offset: int, buffer: memoryview) -> None:
+        """Fill the whole buffer."""
+
+
+class OnDisk(Remote):
+    """A `Remote` that lies in C order from `offset` on, so that neighbours can be read together."""
 
     __slots__ = ()
 
-    @staticmethod
-    @abstractmethod
-    def read_ranges(ranges: Sequence[tuple[Any, int, int]]) -> list[Array]:
-        """The values of each such tensor, from a start to a stop."""
+    source: Bytes
+    offset: int
 
 
 type Tensor = Array | Remote
@@ -107,6 +116,9 @@ def as_tensor(value: Any, name: str) -> Tensor:
         if is_torch(value):
             if value.is_meta:
                 raise ValueError("it is on the meta device, and has no values")
+            if value.is_quantized or (value.dtype.itemsize == 1 and is_code(str(value.dtype))):
+                raise refusal(f"tensor {name!r:.80} is {value.dtype}")
+            _check_storage(value)
             return _host_view(value) if value.is_cpu else DeviceTensor(value)
         if type(value) is np.ndarray or isinstance(value, Remote):
             return value
@@ -115,8 +127,24 @@ def as_tensor(value: Any, name: str) -> Tensor:
         if isinstance(value, np.ndarray) and np.ma.is_masked(value):
             raise ValueError("some of its values are masked")
         return np.asarray(value)
+    except ModelError:
+        raise
     except (TypeError, ValueError, RuntimeError) as error:
         raise ModelError(f"tensor {name!r} is not a dense array of numbers ({error})") from error
+
+
+def _check_storage(tensor: Any) -> None:
+    """FSDP frees a storage and leaves its views their shapes. torch does not check, and reading one would crash."""
+    size = tensor.numel()
+    if size and not tensor.is_contiguous():
+        size = extent(tensor.shape, tensor.stride())
+    if size and (tensor.storage_offset() + size) * tensor.itemsize > tensor.untyped_storage().nbytes():
+        raise ValueError("its storage has been freed; under FSDP, take a full state dict")
+
+
+def extent(shape: Sequence[int], strides: Sequence[int]) -> int:
+    """How many values lie from a tensor's first to its last."""
+    return 0 if 0 in shape else 1 + sum((n - 1) * stride for n, stride in zip(shape, strides, strict=True))
 
 
 def as_tensors(values: list[Any], names: Sequence[str]) -> list[Tensor]:
@@ -126,7 +154,9 @@ def as_tensors(values: list[Any], names: Sequence[str]) -> list[Tensor]:
         return values
     if (torch := sys.modules.get("torch")) and kinds == {torch.Tensor}:
         with suppress(TypeError, RuntimeError):  # bfloat16, on a device, or needing gradients
-            return list(map(torch.Tensor.numpy, values))
+            sizes = list(map(torch.UntypedStorage.nbytes, map(torch.Tensor.untyped_storage, values)))
+            if sizes == list(map(_nbytes, values)) and not any(map(torch.Tensor.storage_offset, values)):
+                return list(map(torch.Tensor.numpy, values))
     return list(map(as_tensor, values, names))
 
 
@@ -138,11 +168,19 @@ def _host_view(tensor: Any) -> Array:
 
 
 def to_torch(array: Array, device: str) -> Any:
-    import torch
+    try:
+        import torch
+    except ImportError as error:
+        raise FedmeldError("A torch model in memory needs PyTorch: pip install 'fedmeld[torch]'") from error
 
     if array.dtype.kind not in "fiub":
         return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16).to(device)
     return torch.from_numpy(array).to(device)
+
+
+def native(values: Array) -> Array:
+    """In this machine's byte order."""
+    return values if values.dtype.isnative else values.astype(values.dtype.newbyteorder())
 
 
 def read_range(tensor: Tensor, start: int, stop: int) -> Array:

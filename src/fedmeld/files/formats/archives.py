@@ -1,4 +1,4 @@
-"""Zip files, in which both NumPy and torch keep their tensors."""
+"""Zip files, in which NumPy, torch and Keras keep their tensors."""
 
 import io
 import struct
@@ -7,11 +7,16 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import IO
 
-from fedmeld.errors import ModelError
-from fedmeld.files.disk import File
-from fedmeld.files.formats.limits import check_count, check_expansion, check_header
+import numpy as np
 
-_LOCAL_HEADER = struct.Struct("<26xHH")  # it ends with the lengths of the name and of the extra fields
+from fedmeld.errors import ModelError
+from fedmeld.files.disk import File, FileTensor, Spool
+from fedmeld.files.formats.limits import check_count, check_expansion, check_header
+from fedmeld.models.tensors import CHUNK_BYTES
+
+_LOCAL_HEADER = struct.Struct("<4s22xHH")  # it ends with the lengths of the name and of the extra fields
+SIGNATURE = b"PK\x03\x04"
+_ENCRYPTED = 1
 _ZIP64_FIELD = 20
 _ALIGNMENT = 64
 
@@ -24,7 +29,7 @@ class _Wary(io.BufferedReader):
 
 @contextmanager
 def open_archive(file: File) -> Iterator[zipfile.ZipFile]:
-    with file.opened() as raw, _Wary(raw) as wary, zipfile.ZipFile(wary) as archive:
+    with file.opened() as raw, _Wary(io.FileIO(raw.fileno(), closefd=False)) as wary, zipfile.ZipFile(wary) as archive:
         members = archive.infolist()
         check_count(len(members))
         check_expansion(sum(member.file_size for member in members), file.size)
@@ -40,11 +45,21 @@ def place_of(member: zipfile.ZipInfo, file: File) -> int | None:
     """Where a member's content begins in the file, unless it is compressed."""
     if member.compress_type != zipfile.ZIP_STORED:
         return None
-    lengths = _LOCAL_HEADER.unpack(file.bytes(member.header_offset, _LOCAL_HEADER.size))
+    signature, *lengths = _LOCAL_HEADER.unpack(file.bytes(member.header_offset, _LOCAL_HEADER.size))
+    if signature != SIGNATURE or member.compress_size != member.file_size or member.flag_bits & _ENCRYPTED:
+        raise ValueError("a member is not as its directory says")
     offset: int = member.header_offset + _LOCAL_HEADER.size + sum(lengths)
     if offset + member.file_size > file.size:
         raise ValueError("a member is longer than the file")
     return offset
+
+
+def content_of(archive: zipfile.ZipFile, member: zipfile.ZipInfo, file: File, spool: Spool) -> FileTensor:
+    """A member's bytes: in place, or expanded into the spool."""
+    if (place := place_of(member, file)) is not None:
+        return FileTensor(file, place, (member.file_size,), np.dtype(np.uint8))
+    with archive.open(member) as stream:
+        return spool.store_bytes(iter(lambda: stream.read(CHUNK_BYTES), b""))
 
 
 def new_member(archive: zipfile.ZipFile, name: str) -> IO[bytes]:

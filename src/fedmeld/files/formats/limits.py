@@ -2,6 +2,7 @@
 
 import json
 import math
+import reprlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -16,6 +17,7 @@ FREE_EXPANSION_BYTES = 256 * MB
 _MOST_JSON_VALUES = 2_000_000  # each takes up to a hundred bytes once parsed
 _MOST_DIMENSIONS = 32
 _MOST_VALUES = 2**48
+_BRIEFLY = reprlib.Repr(maxlevel=1)
 
 
 def check_header(size: int, what: str) -> None:
@@ -39,7 +41,7 @@ def check_expansion(claimed: int, file_size: int) -> None:
 def checked_shape(name: str, shape: Sequence[Any]) -> tuple[int, ...]:
     whole = len(shape) <= _MOST_DIMENSIONS and all(type(n) is int and 0 <= n <= _MOST_VALUES for n in shape)
     if not whole or math.prod(filter(None, shape)) > _MOST_VALUES:
-        raise ModelError(f"tensor {name!r:.80} claims the impossible shape {shape!r:.60}")
+        raise ModelError(f"tensor {name!r:.80} claims the impossible shape {_BRIEFLY.repr(shape):.60}")
     return tuple(shape)
 
 

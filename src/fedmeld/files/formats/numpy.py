@@ -16,7 +16,7 @@ from fedmeld.files.formats.archives import new_member, open_archive, place_of
 from fedmeld.files.formats.limits import checked_shape
 from fedmeld.files.formats.strided import in_c_order
 from fedmeld.models.containers import Model, flatten
-from fedmeld.models.tensors import CHUNK_BYTES, Array, DType, Tensor, bfloat16, chunks
+from fedmeld.models.tensors import CHUNK_BYTES, Array, DType, Tensor, bfloat16, chunks, native
 
 _MOST_HEADER_BYTES = 10_240  # NumPy refuses a longer one too, but only once it has read it
 
@@ -77,13 +77,15 @@ def _rest(stream: IO[bytes], content: bytes, size: int) -> Iterator[Array]:
 
 
 def _save(stream: IO[bytes], tensor: Tensor) -> None:
-    npy.write_array_header_1_0(stream, {"descr": tensor.dtype.str, "fortran_order": False, "shape": tensor.shape})
+    npy.write_array_header_1_0(
+        stream, {"descr": native(np.empty(0, tensor.dtype)).dtype.str, "fortran_order": False, "shape": tensor.shape}
+    )
     write_values(stream, tensor)
 
 
 def write_values(stream: IO[bytes], tensor: Tensor) -> None:
     for chunk in chunks(tensor):
-        stream.write(np.ascontiguousarray(chunk).view(np.uint8).data)
+        stream.write(np.ascontiguousarray(native(chunk)).view(np.uint8).data)
 
 
 def check_single(count: int) -> None:

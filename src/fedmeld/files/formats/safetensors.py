@@ -17,7 +17,7 @@ from fedmeld.files.disk import File, FileTensor, Spool, write_fully
 from fedmeld.files.formats.limits import check_count, check_header, checked_shape, parse_json
 from fedmeld.models.containers import Model, flatten
 from fedmeld.models.quantised import refusal
-from fedmeld.models.tensors import Array, DType, Tensor, bfloat16, chunks
+from fedmeld.models.tensors import Array, DType, Tensor, bfloat16, chunks, native
 
 _DTYPES = {
     "F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16", "BOOL": "bool",
@@ -118,13 +118,9 @@ def _encoded_header(specs: Mapping[str, Spec], metadata: Mapping[str, str]) -> t
     return len(header).to_bytes(8, "little") + header, offsets
 
 
-def _native(values: Array) -> Array:
-    return values if values.dtype.isnative else values.astype(values.dtype.newbyteorder())
-
-
 def to_bytes(tensors: Mapping[str, Tensor], metadata: Mapping[str, str]) -> bytes:
     header, offsets = _encoded_header({name: Spec(t.shape, t.dtype) for name, t in tensors.items()}, metadata)
-    pieces = (np.ascontiguousarray(_native(values)) for name in offsets for values in chunks(tensors[name]))
+    pieces = (np.ascontiguousarray(native(values)) for name in offsets for values in chunks(tensors[name]))
     return b"".join([header, *(piece.view(np.uint8).data for piece in pieces)])
 
 
@@ -155,7 +151,7 @@ class Writer:
         """Write the tensor's values from `start` on. They must have its dtype."""
         offset = self._offsets[name] + start * values.itemsize
         with self._turn:
-            write_fully(self._file, offset, _native(values))
+            write_fully(self._file, offset, native(values))
             self._unsent = (self._unsent + values.nbytes) % _SENT_BYTES
             due = self._unsent < values.nbytes
         if due and hasattr(os, "posix_fadvise"):  # starts the disk writing now, so that the last sync is short

@@ -11,11 +11,6 @@ from fedmeld.models.tensors import CHUNK_BYTES, Array, DType
 _BLOCK_BYTES = 2 * CHUNK_BYTES
 
 
-def extent(shape: Sequence[int], strides: Sequence[int]) -> int:
-    """How many values lie from the tensor's first to its last."""
-    return 0 if 0 in shape else 1 + sum((n - 1) * stride for n, stride in zip(shape, strides, strict=True))
-
-
 def in_c_order(tensor: FileTensor, strides: Sequence[int], spool: Spool) -> FileTensor:
     """The tensor that starts there with these strides, counted in values: itself, or a copy in the spool."""
     shape = tensor.shape
@@ -41,7 +36,7 @@ def _gather(source: Source, offset: int, steps: Sequence[int], out: Array) -> No
     """Fill `out`, halving it until its values lie within a block of each other."""
     reaches = [(n - 1) * step for n, step in zip(out.shape, steps, strict=True)]
     if sum(reaches) < _BLOCK_BYTES:
-        out[...] = np.ndarray(out.shape, out.dtype, source.view(offset, sum(reaches) + out.itemsize).data, 0, steps)
+        out[...] = np.ndarray(out.shape, out.dtype, source.read(offset, sum(reaches) + out.itemsize).data, 0, steps)
         return
     axis = reaches.index(max(reaches))
     half = out.shape[axis] // 2
