@@ -150,6 +150,51 @@ def test_other_mistakes_get_one_line(fedmeld):
         assert expected in refused(fedmeld, *files, *arguments)
 
 
+def contents():
+    return {path: path.read_bytes() for path in Path().rglob("*") if path.is_file()}
+
+
+def test_only_force_replaces_a_file_that_no_merge_wrote(fedmeld):
+    files = sites()
+    assert "--force" in refused(fedmeld, "-o", *files)
+    assert "--force" in refused(fedmeld, *files[1:], "-o", files[0])
+    assert "overwrite the input" in refused(fedmeld, *files, "-o", files[0], "--force")
+    assert fedmeld("aggregate", *files[1:], "-o", files[0], "--force")[0] == 0
+    assert READERS[".safetensors"](files[0])["half"].tolist() == [5.5] * 3
+
+
+@pytest.fixture
+def remembers(tmp_path):
+    try:
+        os.setxattr(tmp_path, "user.test", b"")
+    except (AttributeError, OSError):
+        pytest.skip("needs extended attributes")
+
+
+@pytest.mark.usefixtures("remembers")
+def test_a_rerun_replaces_its_own_output_until_someone_changes_it(fedmeld):
+    files = sites()
+    for arguments in ([*files, "-o", "out.npz"], ["-o", "out.npz", *files], [*sites(".pt"), "-o", "out.npz"]):
+        assert fedmeld("aggregate", *arguments)[0] == 0
+    np.savez("out.npz", tuned=1)
+    assert "--force" in refused(fedmeld, *files, "-o", "out.npz")
+
+
+@pytest.mark.usefixtures("remembers")
+@pytest.mark.parametrize("suffix", [".safetensors", ""])
+def test_a_glob_neither_replaces_nor_recounts_earlier_outputs(fedmeld, suffix):
+    files, regions = sites(), [f"region{k}{suffix}" for k in range(3)]
+    for file, region in zip(files, regions, strict=True):
+        assert fedmeld("aggregate", file, "-o", region)[0] == 0
+    before = contents()
+    assert "--force" in refused(fedmeld, "-o", *regions)
+    assert "count twice" in refused(fedmeld, *files, regions[0], "-o", "again.npz")
+    assert "overwrite the input" in refused(fedmeld, *files, regions[0], "-o", regions[0])
+    assert contents() == before
+    assert fedmeld("aggregate", *regions, "-o", "all.npz")[0] == 0
+    assert fedmeld("aggregate", *files, "--base", regions[0], "-o", "next.npz")[0] == 0
+
+
 def test_paths_work_from_python_too(fedmeld):
     assert fm.aggregate([Path(name) for name in sites()], "median")["half"].tolist() == [2, 2, 2]
 

@@ -1,7 +1,10 @@
 """Merges of files give the bits of merges in memory, in memory that does not grow."""
 
+import errno
 import os
+import stat
 import tempfile
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -124,6 +127,39 @@ def test_a_file_that_changes_between_passes_is_refused(rng, tmp_path):
     with pytest.raises(fm.ModelError, match=r"1\.npy' changed"):
         fm.aggregate(paths, SwapsAFile(), output=tmp_path / "out.npy")
     assert sorted(tmp_path.iterdir()) == paths
+
+
+@pytest.mark.parametrize("moment", [1, 2, 5])
+@pytest.mark.parametrize("kept_open", [True, False])
+def test_a_file_that_shrinks_in_the_middle_of_a_pass_is_an_error(moment, kept_open, tmp_path, monkeypatch):
+    paths, read_into, reads = [tmp_path / f"{k}.npy" for k in range(3)], disk.File.read_into, []
+    for path in paths:
+        np.save(path, np.ones(1_500_000, np.float32))
+
+    def cutting(file, offset, buffer):
+        read_into(file, offset, buffer)
+        reads.extend([offset] if file.path == paths[1] and len(buffer) > 100_000 else [])
+        if len(reads) == moment:
+            os.truncate(paths[1], 100)
+
+    monkeypatch.setenv("FEDMELD_THREADS", "2")
+    monkeypatch.setattr(disk.File, "read_into", cutting)
+    monkeypatch.setattr(disk, "_may_keep_open", lambda: kept_open)
+    with pytest.raises(fm.ModelError, match=r"1\.npy' changed"):
+        fm.aggregate(paths, "median", output=tmp_path / "out.npy", memory="24MB")
+    assert sorted(tmp_path.iterdir()) == paths
+
+
+@pytest.mark.parametrize(("code", "is_written"), [(errno.EINVAL, True), (errno.ENOTSUP, True), (errno.EIO, False)])
+def test_a_folder_that_cannot_be_synced_is_no_error_but_a_failing_disk_is(code, is_written, tmp_path, monkeypatch):
+    def fsync(descriptor):
+        if stat.S_ISDIR(os.fstat(descriptor).st_mode):
+            raise OSError(code, os.strerror(code))
+
+    monkeypatch.setattr(os, "fsync", fsync)
+    with nullcontext() if is_written else pytest.raises(fm.ModelError, match="cannot be written"):
+        fm.aggregate([{"w": np.ones(2)}], output=tmp_path / "out")
+    assert (tmp_path / "out").exists() == is_written
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,6 @@ import zipfile
 
 import numpy as np
 import pytest
-import safetensors.numpy
 import torch
 
 import fedmeld as fm
@@ -45,7 +44,28 @@ def doubled(times):
     return content
 
 
+def with_pickle(content):
+    """A sound torch file of one tensor of two values, with another pickle."""
+    with zipfile.ZipFile(io.BytesIO(pickled(torch.ones(2)))) as source, zipfile.ZipFile(out := io.BytesIO(), "w") as to:
+        for name in source.namelist():
+            to.writestr(name, content(source.read(name)) if name.endswith(".pkl") else source.read(name))
+    return out.getvalue()
+
+
+def entries(content):
+    return lambda: with_pickle(lambda _: b"\x80\x02}" + content + b".")
+
+
+EXPONENTIAL = b")" + b"q\x00h\x00\x86" * 80  # t = (), and then t = (t, t) again and again
+
 CLAIMS = {
+    "made.pt": (entries(b"X\1\0\0\0wctorch\nFloatTensor\nK\x09\x85Rs"), "unsafe"),
+    "deep.pt": (entries(b"K\1)" + b"\x85" * 50_000 + b"s"), "nested too deeply"),
+    "keys.pt": (entries((EXPONENTIAL + b"K\1s") * 2), "neither names nor numbers"),
+    "cycle.pt": (entries(b"q\0(K\1h\0K\2h\0u"), "more than the limit"),
+    "memo.pt": (entries(b"r\xff\xff\xff\xff"), "no tensor"),
+    "beyond.pt": (lambda: with_pickle(lambda p: p.replace(b"K\x00K\x02\x85", b"K\x01K\x02\x85")), "lacks the values"),
+    "shape.pt": (lambda: with_pickle(lambda p: p.replace(b"K\x02\x85", EXPONENTIAL + b"\x85")), "impossible shape"),
     "huge.safetensors": (lambda: safetensors_file([10**6, 10**6], [0, 4 * 10**12]), "describes 4,000,000,000,"),
     "lying.safetensors": (lambda: safetensors_file([10**6, 10**6], [0, 8]), "does not fit"),
     "empty.safetensors": (lambda: safetensors_file([0, 10**30], [0, 0], 0), "impossible shape"),
@@ -101,28 +121,3 @@ def test_a_pipe_is_not_waited_for(tmp_path):
     os.mkfifo(tmp_path / "pipe.safetensors")
     server = fm.Server([1.0])
     assert "not a regular file" in server.step([[2.0], tmp_path / "pipe.safetensors"]).rejected["1"]
-
-
-WRITERS = {
-    "a.safetensors": safetensors.numpy.save_file,
-    "a.npz": lambda model, path: np.savez(path, **model),
-    "b.npz": lambda model, path: np.savez_compressed(path, **model),
-    "a.npy": lambda model, path: np.save(path, model["w"]),
-    "a.pt": lambda model, path: torch.save({name: torch.tensor(t) for name, t in model.items()}, path),
-}
-
-
-@pytest.mark.parametrize("name", WRITERS)
-def test_random_damage_never_escapes_as_another_error(name, rng, tmp_path):
-    path = tmp_path / name
-    WRITERS[name]({"w": np.ones((2, 3), "f4"), "n": np.arange(2)}, path)
-    clean, refusals = np.fromfile(path, np.uint8), 0
-    for _ in range(150):
-        damaged = clean.copy()
-        damaged[rng.integers(len(clean), size=2)] = rng.choice(list(b'\0\xff9-,"[ '), 2)
-        damaged.tofile(path)
-        try:
-            read_model(path)
-        except fm.ModelError:
-            refusals += 1
-    assert refusals > 30

@@ -1,5 +1,7 @@
 """`fedmeld aggregate`."""
 
+import sys
+from itertools import pairwise
 from pathlib import Path
 from typing import Annotated
 
@@ -12,7 +14,9 @@ from fedmeld.errors import InvalidValueError
 def aggregate(
     files: Annotated[
         list[Path],
-        typer.Argument(help="Model files (.safetensors, .npz, .npy, .pt), Hugging Face folders or LoRA folders."),
+        typer.Argument(
+            help="Model files (.safetensors, .npz, .npy, .pt, .keras, .h5), Hugging Face folders or LoRA folders."
+        ),
     ],
     output: Annotated[
         str, typer.Option("--output", "-o", metavar="PATH", help="A file, whose ending sets the format, or a folder.")
@@ -30,14 +34,19 @@ def aggregate(
         list[str] | None, typer.Option("--trained", metavar="PATTERN", help="Tensors that only look like statistics.")
     ] = None,
     seed: Annotated[int, typer.Option(help="For steps that draw at random.")] = 0,
-    memory: Annotated[str, typer.Option(metavar="SIZE", help="The most memory to use, mapped pages included.")] = "1GB",
+    memory: Annotated[str, typer.Option(metavar="SIZE", help="The most memory to use for reading files.")] = "1GB",
     rank: Annotated[
         int | None, typer.Option(help="Cut merged LoRA adapters to this rank. By default PEFT folders are exact.")
     ] = None,
+    force: Annotated[
+        bool,
+        typer.Option("--force", help="Replace a file that no earlier merge wrote, or merge an earlier output again."),
+    ] = False,
     imports: Imports = None,
     as_json: AsJson = False,
 ) -> None:
     """Merge models, or LoRA adapters, into one."""
+    from fedmeld.files import provenance
     from fedmeld.kernels import threads
     from fedmeld.merge import merge
     from fedmeld.models.roles import Declared
@@ -49,10 +58,15 @@ def aggregate(
     if weights is not None and not steps.rule.uses_weights():
         complain(f"Warning: {steps.rule.name} ignores --weights.")
     declared = Declared(*(tuple(patterns or ()) for patterns in (buffers, frozen, trained)))
+    if not force:
+        # The shell turns `-o site*` into `-o site1 site2 site3`.
+        may_be_globbed = any(word == output and Path(after) in files for word, after in pairwise(sys.argv))
+        provenance.check_meant(Path(output), files, base, may_be_globbed)
     with progress_bar("Merging") as update:
         threads.progress.set(update)
         merged = merge(files, steps, _numbers(weights), base, None, declared, seed, output, memory, rank)
         report = release(merged.setting, merged.outcome)
+    provenance.record(Path(output), files)
 
     for name, reason in report.rejected.items():
         complain(f"Warning: left out {name}: {reason}.")

@@ -3,7 +3,7 @@
 import json
 import os
 import shutil
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
@@ -13,10 +13,9 @@ from fedmeld.files.atomic import partial_beside, replacing, sync
 from fedmeld.files.disk import File, Spool
 from fedmeld.files.folders import INDEX, MODEL_FILES, read_json
 from fedmeld.files.formats import safetensors
-from fedmeld.files.formats.numpy import check_single
 from fedmeld.files.formats.safetensors import Put, Spec, Writer
 from fedmeld.files.formats.torch import savable
-from fedmeld.files.models import FORMATS, NPY, SAFETENSORS, format_of
+from fedmeld.files.models import FORMATS, SAFETENSORS, Write, format_of
 from fedmeld.models.containers import Form, rebuild
 
 MANIFEST = "fedmeld.json"
@@ -53,7 +52,9 @@ class Destination:
         with self._blamed():
             for path in inputs:
                 if path.exists() and self._replaces(path):
-                    raise ModelError(f"it would overwrite the input {str(path)!r}")
+                    raise ModelError(
+                        f"it would overwrite the input {str(path)!r}; leave that out, or name another output"
+                    )
             if self.is_folder and self._target.exists() and not _is_replaceable(self._target):
                 raise ModelError("the folder holds files that no earlier merge left there; name a new or empty one")
             if self.is_folder and Path.cwd().is_relative_to(self._target):
@@ -66,12 +67,12 @@ class Destination:
         return self._target.exists() and (self._target.samefile(path) or path.resolve().is_relative_to(self._target))
 
     @contextmanager
-    def file(self, specs: Mapping[str, Spec], form: Form, metadata: dict[str, str]) -> Iterator[Put]:
+    def file(
+        self, specs: Mapping[str, Spec], form: Form, metadata: dict[str, str], writer_for: Callable[[Path], Write]
+    ) -> Iterator[Put]:
         """Write one file. Other formats than safetensors need their tensors in order, and are converted from it."""
         with self._blamed():
-            kind = format_of(self.path)
-            if kind is NPY:
-                check_single(len(specs))
+            kind, write = format_of(self.path), writer_for(self.path)
         with self._blamed(OSError), replacing(self._target) as temporary:
             if kind is SAFETENSORS:
                 with self._writer(temporary, specs, metadata) as writer:
@@ -84,7 +85,7 @@ class Destination:
                 with Writer(draft, {places[name]: spec for name, spec in specs.items()}, {}) as writer:
                     yield lambda name, start, values: writer.put(places[name], start, values)
                 tensors = safetensors.open_tensors(File(draft), Spool())
-                kind.write(temporary, rebuild(savable(form), tensors.values()), metadata)
+                write(temporary, rebuild(savable(form), tensors.values()), metadata)
             finally:
                 draft.unlink(missing_ok=True)
 

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 from fedmeld.errors import InvalidValueError, ModelError, each
@@ -12,6 +13,7 @@ from fedmeld.files.destination import Destination
 from fedmeld.files.disk import File, Spool
 from fedmeld.files.formats.safetensors import Put, Spec
 from fedmeld.files.models import open_model
+from fedmeld.files.wrappers import writer_for
 from fedmeld.models.containers import Form, Model
 
 PATHS = str, os.PathLike
@@ -61,7 +63,7 @@ class Inputs:
         return [file for model in self.opened if model for file in model.files]
 
     def check_unchanged(self) -> None:
-        """Each read checks too, but a file can change under the last map of it."""
+        """Each read checks too, but a file may be swapped for another while it is open."""
         for file in self.files():
             file.check_unchanged()
 
@@ -80,7 +82,8 @@ class Inputs:
             )
             output = self.destination.folder(weights, specs, files, {"strategy": strategy}, shard=True)
         else:
-            output = self.destination.file(specs, form, shared_metadata(self.opened[: self.count]))
+            writer = partial(writer_for, names=list(specs), given=self.models(), opened=self.opened, labels=self.labels)
+            output = self.destination.file(specs, form, shared_metadata(self.opened[: self.count]), writer)
         with output as put:
             yield put
             self.check_unchanged()

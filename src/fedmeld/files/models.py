@@ -2,7 +2,8 @@
 
 import errno
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,16 +12,18 @@ from fedmeld.files import folders
 from fedmeld.files.adapters import with_facts
 from fedmeld.files.atomic import replacing
 from fedmeld.files.disk import File, Spool
-from fedmeld.files.formats import numpy, safetensors, torch
+from fedmeld.files.formats import keras, numpy, safetensors, torch
 from fedmeld.models import quantised
 from fedmeld.models.containers import Flat, Model, flatten, form_of, rebuild
 from fedmeld.models.tensors import Array, Tensor, memory_of, read_whole
+
+type Write = Callable[[Path, Model, dict[str, str]], None]
 
 
 class Format(NamedTuple):
     name: str
     open: Callable[[File, Spool], Model]
-    write: Callable[[Path, Model, dict[str, str]], None]
+    write: Write
 
     def read(self, path: Path) -> Model:
         """The model in a file of this format, in memory."""
@@ -30,6 +33,8 @@ class Format(NamedTuple):
 SAFETENSORS = Format("safetensors", safetensors.open_tensors, safetensors.write)
 TORCH = Format("torch", torch.open_tensors, torch.write)
 NPY = Format(".npy", numpy.open_npy, numpy.write_npy)
+WEIGHTS_H5 = Format("Keras's", keras.open_weights, keras.write_weights)
+KERAS = Format(".keras", keras.open_keras, keras.write_keras)
 FORMATS = {
     ".safetensors": SAFETENSORS,
     ".npz": Format(".npz", numpy.open_npz, numpy.write_npz),
@@ -38,6 +43,9 @@ FORMATS = {
     ".pth": TORCH,
     ".bin": TORCH,
     ".ckpt": TORCH,
+    ".tar": TORCH,  # as in checkpoint.pth.tar
+    ".h5": WEIGHTS_H5,
+    ".keras": KERAS,
 }
 
 
@@ -84,8 +92,14 @@ def _open_file(file: File, kind: Format, spool: Spool) -> Model:
         raise ModelError("the file is empty")
     if file.bytes(0, 32).startswith(b"version https://git-lfs"):
         raise ModelError("the file is only a Git LFS pointer; run `git lfs pull`")
-    try:
+    with blaming_damage(kind):
         return kind.open(file, spool)
+
+
+@contextmanager
+def blaming_damage(kind: Format) -> Iterator[None]:
+    try:
+        yield
     except FedmeldError:
         raise
     except Exception as error:  # each library has its own zoo of errors for a damaged file

@@ -13,7 +13,7 @@ HELD_BYTES = 256 * MB
 """The most that copies of a generator's models take in memory. The rest wait on disk."""
 
 budget: ContextVar[int] = ContextVar("budget", default=1000 * MB)
-"""In bytes, mapped pages included."""
+"""In bytes."""
 
 _SIZE = re.compile(r"(\d{1,18}(?:\.\d*)?|\.\d+)\s*(?:([kmgt])(i?))?b?", re.IGNORECASE)
 

@@ -56,9 +56,9 @@ def _is_supported(dtype: DType) -> bool:
 
 
 def check_supported(name: str, dtype: DType) -> None:
+    if dtype.itemsize == 1 and is_code(dtype.name, name):
+        raise refusal(f"tensor {name!r:.80} is {dtype}")
     if not _is_supported(dtype):
-        if is_code(dtype.name):
-            raise refusal(f"tensor {name!r:.80} is {dtype}")
         held = "text or other objects" if dtype.kind in "OUS" else str(dtype)
         raise ModelError(f"tensor {name!r} holds {held}; only floats of 16 to 64 bits, integers and booleans merge")
 

@@ -48,8 +48,8 @@ class Bytes(ABC):
         """Fill the whole buffer."""
 
 
-class OnDisk(Remote):
-    """A `Remote` that lies in C order from `offset` on, so that neighbours can be read together."""
+class Mapped(Remote):
+    """A `Remote` whose values map to bytes in C order from `offset` on, so that neighbours can be read together."""
 
     __slots__ = ()
 
@@ -155,7 +155,8 @@ def as_tensors(values: list[Any], names: Sequence[str]) -> list[Tensor]:
     if (torch := sys.modules.get("torch")) and kinds == {torch.Tensor}:
         with suppress(TypeError, RuntimeError):  # bfloat16, on a device, or needing gradients
             sizes = list(map(torch.UntypedStorage.nbytes, map(torch.Tensor.untyped_storage, values)))
-            if sizes == list(map(_nbytes, values)) and not any(map(torch.Tensor.storage_offset, values)):
+            whole = not any(map(torch.Tensor.storage_offset, values)) and all(map(torch.Tensor.is_contiguous, values))
+            if whole and sizes == list(map(_nbytes, values)):
                 return list(map(torch.Tensor.numpy, values))
     return list(map(as_tensor, values, names))
 

@@ -16,9 +16,22 @@ from fedmeld.files.formats.archives import new_member, open_archive, place_of
 from fedmeld.files.formats.limits import checked_shape
 from fedmeld.files.formats.strided import in_c_order
 from fedmeld.models.containers import Model, flatten
+from fedmeld.models.quantised import refusal
 from fedmeld.models.tensors import CHUNK_BYTES, Array, DType, Tensor, bfloat16, chunks, native
 
 _MOST_HEADER_BYTES = 10_240  # NumPy refuses a longer one too, but only once it has read it
+
+
+def real_dtype(name: str, dtype: DType) -> DType:
+    """The dtype that a file's stands for, if it is one of real numbers."""
+    if dtype == "V2":  # NumPy has no name for bfloat16, and saves it as two opaque bytes
+        return bfloat16()
+    if dtype == "V1":
+        raise refusal(f"tensor {name!r:.80} is an 8-bit float")
+    if dtype.kind not in "fiub":
+        held = "Python objects, which are unsafe to load" if dtype.hasobject else f"{dtype!s:.40}, not real numbers"
+        raise ModelError(f"tensor {name!r:.80} holds {held}")
+    return dtype
 
 
 def _header(name: str, beginning: bytes, size: int) -> tuple[int, tuple[int, ...], DType, bool]:
@@ -26,11 +39,7 @@ def _header(name: str, beginning: bytes, size: int) -> tuple[int, tuple[int, ...
     stream = io.BytesIO(beginning)
     read = npy.read_array_header_1_0 if npy.read_magic(stream) == (1, 0) else npy.read_array_header_2_0
     shape, fortran, dtype = read(stream)
-    if dtype == "V2":  # NumPy has no name for bfloat16, and saves it as two opaque bytes
-        dtype = bfloat16()
-    elif dtype.kind not in "fiub":
-        held = "Python objects, which are unsafe to load" if dtype.hasobject else f"{dtype!s:.40}, not real numbers"
-        raise ModelError(f"tensor {name!r:.80} holds {held}")
+    dtype = real_dtype(name, dtype)
     described = stream.tell() + math.prod(checked_shape(name, shape)) * dtype.itemsize
     if described != size:
         raise ValueError(f"the header of {name!r:.40} describes {described:,} bytes, and it has {size:,}")

@@ -6,7 +6,7 @@ import math
 import pickle
 import zipfile
 from collections import OrderedDict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -22,7 +22,7 @@ from fedmeld.files.formats.numpy import write_values
 from fedmeld.files.formats.pickles import Record
 from fedmeld.files.formats.strided import in_c_order
 from fedmeld.files.formats.torch_objects import STORAGES, Saved, Unpacker, storage_of
-from fedmeld.files.formats.training import EXTRA_STATE, Parts, split
+from fedmeld.files.formats.training import Parts, split
 from fedmeld.models.containers import CARRIED, Form, Model, flatten, form_of, rebuild
 from fedmeld.models.tensors import Tensor, as_tensor, chunks, extent, is_torch, memory_of, read_whole, to_torch
 
@@ -88,13 +88,10 @@ class Checkpoint:
 
     def resolved(self, value: Any, name: str = "array", carried: bool = False) -> Any:
         """With real tensors: on disk, or in memory if they are `carried` beside the model. Refuses other objects."""
-        if isinstance(value, Mapping):
+        if isinstance(value, dict):
             if pickles.OPAQUE in value:
                 raise ModelError(f"{name!r:.80} has keys that are neither names nor numbers")
-            return type(value)(
-                (key, self.resolved(child, str(key), carried or str(key).endswith(EXTRA_STATE)))  # type: ignore[call-arg]
-                for key, child in value.items()
-            )
+            return type(value)((key, self.resolved(child, str(key), carried)) for key, child in value.items())
         if isinstance(value, list | tuple):
             return type(value)(self.resolved(child, name, carried) for child in value)
         if isinstance(value, argparse.Namespace) and carried:
@@ -173,7 +170,7 @@ class _Pickler(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         if not isinstance(value, _Values) and not is_torch(value):
             return NotImplemented
-        tensor = value.tensor if isinstance(value, _Values) else as_tensor(value, EXTRA_STATE)
+        tensor = value.tensor if isinstance(value, _Values) else as_tensor(value, "setting")
         shape, utils = tuple(tensor.shape), self.torch._utils
         strides = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
         arguments: Any = _Values(tensor, is_storage=True), 0, shape, strides, False, OrderedDict()

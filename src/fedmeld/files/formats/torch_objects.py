@@ -122,7 +122,7 @@ class Unpacker:
                 return self._encoded(text)
             case Record("__builtin__.bytes" | "builtins.bytes", ()):
                 return b""
-        return value if type(value) is bytes else None
+        return value if isinstance(value, bytes | bytearray) else None
 
     def _object(self, record: Record, unpack: Callable[[Any], Any]) -> Any:
         kind = record.kind.replace("numpy.core.", "numpy._core.").removeprefix("torch._utils.")
@@ -142,7 +142,7 @@ class Unpacker:
                 return _unusable(kind)
             case "numpy._core.multiarray.scalar", (dtype, content) if dtype := _numpy_dtype(dtype):
                 return np.frombuffer(self._bytes(content), dtype).item()
-            case "numpy._core.multiarray._reconstruct", _:
+            case "numpy._core.multiarray._reconstruct" | "numpy._core.numeric._frombuffer", _:
                 return self._arrays(record)
             case "argparse.Namespace", _ if type(record.state) is dict:
                 return argparse.Namespace(**{str(key): child for key, child in unpack(record.state).items()})
@@ -161,11 +161,19 @@ class Unpacker:
         return record if content is None else unpack(content)
 
     def _array(self, record: Record) -> Any:
-        match record.state:
-            case _, tuple(shape), dtype, bool(fortran), content if dtype := _numpy_dtype(dtype):
-                shape, content = checked_shape("array", shape), self._bytes(content)
+        match record.state or record.arguments:
+            case (_, tuple(shape), described, bool(order), content) | (
+                content,
+                described,
+                tuple(shape),
+                "C" | "F" as order,
+            ):
+                if (dtype := _numpy_dtype(described)) is None:
+                    return record
+                shape, content, fortran = checked_shape("array", shape), self._bytes(content), order in (True, "F")
                 if len(content) != math.prod(shape) * dtype.itemsize:
                     raise ValueError("an array's shape does not fit its bytes")
+                self._spend(len(content) // 64)
                 strides = tuple(math.prod(shape[:axis] if fortran else shape[axis + 1 :]) for axis in range(len(shape)))
                 return Saved(io.BytesIO(content), 0, shape, strides, dtype)
         return record

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 from fedmeld.errors import ModelError
 from fedmeld.files.formats.pickles import Record
 from fedmeld.files.formats.torch_objects import Saved
+from fedmeld.models.containers import EXTRA_STATE
 from fedmeld.models.tensors import is_floating
 
-EXTRA_STATE = "_extra_state"
 _MODEL_KEYS = frozenset({"state_dict", "model_state_dict", "model_state", "model", "net"})
 _OPTIMISER = re.compile(r"optimi[sz]er|(^|_)optim($|_)|^(loops|callbacks|lr_schedulers)$", re.IGNORECASE)
 _OPTIMISER_KEYS = "param_groups", "exp_avg", "momentum_buffer"
