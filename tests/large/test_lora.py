@@ -103,6 +103,14 @@ def test_a_cut_is_the_best_of_its_rank_and_its_error_is_true(rng):
     assert merged.error == pytest.approx(np.sqrt(lost / sum(np.square(exact[m]).sum() for m in SHAPES)))
 
 
+def test_a_small_adapter_beside_a_large_base_is_not_taken_for_a_delta(rng):
+    (base, _), (small, model) = random_adapter("base", rng, 5, alpha=5), random_adapter("small", rng, 1, alpha=1)
+    for name in (base, small):
+        tensors = load_file(f"{name}/adapter_model.safetensors")
+        save_file(tensors | {"head": np.zeros(4, "f4")}, f"{name}/adapter_model.safetensors")
+    assert_allclose(formed(fm.aggregate([small], "sgd", base=base))["up"], model["up"], atol=1e-5)
+
+
 def test_a_shared_factor_keeps_the_rank(rng):
     shared = rng.normal(size=(2, 20))
     assert fm.aggregate([save(str(k), {"fc": (rng.normal(size=(9, 2)), shared)}) for k in range(4)]).config["r"] == 2

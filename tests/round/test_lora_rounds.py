@@ -164,7 +164,7 @@ def test_identical_updates_come_back_as_they_are(strategy, case, rng):
         assert_allclose(merged[name].astype(float), model[name].astype(float), atol=1e-5)
 
 
-@pytest.mark.parametrize("strategy", ["mean", "median"])
+@pytest.mark.parametrize("strategy", ["mean", "median", "monna(f=1, trusted='0')"])
 def test_a_stays_near_the_clients_and_no_one_client_sets_its_scale(strategy, rng):
     server = fm.Server(start(rng, columns=200), strategy)
     for _ in range(10):
@@ -247,9 +247,10 @@ def test_factors_merge_linearly_beside_a_frozen_one_or_when_asked(options, rng):
     [
         (lambda m: m | {"fc.lora_magnitude_vector": np.ones(12)}, "DoRA"),
         (lambda m: m | {"fc.lora_E.default": np.ones((3, 1))}, "variant"),
+        (lambda m: {"fc.hada_w1_a": m[B], "fc.hada_w1_b": m[A]}, "LoHa"),
         (lambda m: m | {B: np.ones((12, 1))}, "do not multiply"),
         (lambda m: m | {"other.lora_A.weight": m[A], "other.lora_B.weight": m[B].copy()}, "tied"),
-        (lambda m: list(m.values()), "look like LoRA.*ArrayRecord"),
+        (lambda m: list(m.values()), r"look like LoRA.*ArrayRecord.*trained=\[0, 1\]"),
         (lambda m: [m[k] + 1 for k in (A, B, A, B, "head")], "look like LoRA"),
     ],
 )
@@ -264,6 +265,7 @@ def test_what_is_no_plain_product_is_refused_unless_told_to_average(change, mess
 def test_an_ordinary_bottleneck_in_a_list_is_not_taken_for_factors(rng):
     models = [[rng.normal(size=shape) for shape in ((2, 32), (32, 2), (32,))] for _ in range(2)]
     assert_allclose(fm.aggregate(models)[0], (models[0][0] + models[1][0]) / 2)
+    assert not fm.Server([np.ones((9, 32)), np.zeros((1, 32)), np.ones((32, 1))]).layout.pairs  # a row of biases
 
 
 @pytest.mark.parametrize("strategy", ["mean", "clip(1), mean", "multi_krum(f=1), sgd(lr=0.5)"])

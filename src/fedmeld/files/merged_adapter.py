@@ -195,7 +195,7 @@ def _usual_scalings(models: Sequence[Flat], targeted: Sequence[Iterable[str]]) -
 def _wrapped(name: str, layers: Mapping[str, int]) -> str:
     """PEFT's name for a tensor, in an adapter that targets these layers."""
     owner, _, leaf = name.rpartition(".")
-    return f"{owner}.base_layer.{leaf}" if owner.removeprefix(PREFIX) in layers else name
+    return f"{owner}.base_layer.{leaf}" if owner.removeprefix(PREFIX) in layers and "lora_" not in leaf else name
 
 
 def _agreed(configs: Sequence[Config], keys: Sequence[str]) -> dict[str, Any] | None:

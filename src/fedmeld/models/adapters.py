@@ -32,6 +32,7 @@ _PARTNERS = {"b": "a", "B": "A", "up": "down", "Up": "Down", "UP": "DOWN"}
 _LAYER = re.compile(r"(.*)lora(?:_embeddings?|_kernel|_linear_layer)?[._](?:[ab]|up|down)(?:[./:]|$)", re.I)
 # What DoRA, AdaLoRA and LoCon put beside the factors.
 _THIRD_FACTOR = re.compile(r"(.*?)[./](?:lora_magnitude_vector|magnitude|dora_scale|lora_E|lora_mid)(?:[./].*)?")
+_LYCORIS = re.compile(r"(hada|lokr)_w[12]")
 _ADAPTER_NAME = re.compile(
     r"(\.lora_(?:embedding_)?[AB])\.(?!weight$|bias$)[^.]+|\.modules_to_save\.[^.]+|\.base_layer"
 )
@@ -57,7 +58,8 @@ def factor_pairs(names: tuple[str, ...]) -> tuple[tuple[str, str], ...]:
     """The names of B and A, for each product."""
     known, matches = set(names), (_FACTOR_B.fullmatch(name) for name in names if "lora" in name.lower())
     pairs = ((match[0], f"{match[1]}{_PARTNERS.get(match[2])}{match[3]}") for match in matches if match)
-    return tuple(pair for pair in pairs if pair[1] in known)
+    others = ((name, name) for name in filter(_LYCORIS.search, names))  # listed so that a round refuses them
+    return (*(pair for pair in pairs if pair[1] in known), *others)
 
 
 def possible_pairs(model: Flat) -> tuple[tuple[str, str], ...]:
@@ -74,11 +76,12 @@ def possible_pairs(model: Flat) -> tuple[tuple[str, str], ...]:
 
 @lru_cache(maxsize=16)
 def _thin_neighbours(shapes: tuple[Shape, ...]) -> tuple[int, ...]:
+    """Of rank two or more, since a bias is often kept as one row or column of zeros."""
     found: list[int] = []
     for place, (a, b) in enumerate(pairwise(shapes)):
         if len(a) == len(b) == 2 and place - 1 not in found[-1:]:
-            upright = a[0] == b[1] and 0 < 4 * a[0] <= min(a[1], b[0])
-            found += [place] if upright or (a[1] == b[0] and 0 < 8 * a[1] <= min(a[0], b[1])) else []
+            upright = a[0] == b[1] and 4 < 4 * a[0] <= min(a[1], b[0])
+            found += [place] if upright or (a[1] == b[0] and 8 < 8 * a[1] <= min(a[0], b[1])) else []
     return tuple(found)
 
 
@@ -145,11 +148,13 @@ def described(pairs: Sequence[tuple[str, str]], places: Mapping[str, int], shape
     thirds = {_layer(match[1]): match[0] for match in map(_THIRD_FACTOR.fullmatch, places) if match}
     found = []
     for b, a in pairs:
+        if _LYCORIS.search(b):
+            raise not_a_product(f"tensor {b!r:.120} belongs to LoHa or LoKr")
         if not (match := _FACTOR_B.fullmatch(b)):
             raise ModelError(
                 f"tensors {a} and {b} of the list look like LoRA's factors, which merge wrongly as ordinary tensors. "
                 "If they are, give the model with its names: a dict, or in Flower an ArrayRecord. If they are not, "
-                "list all such tensors in trained=, or pass trained='*'"
+                f"pass trained={sorted(places[name] for pair in pairs for name in pair)}"
             )
         layer, b_shape, a_shape = layer_of(b), shapes[places[b]], shapes[places[a]]
         if layer in thirds or re.search(r"(^|\.)experts(\.base_layer)*$", layer):
@@ -174,7 +179,7 @@ def is_transposed(name: str, b: Shape, a: Shape) -> bool:
 def not_a_product(cause: str) -> ModelError:
     return ModelError(
         f"{cause}, so the adapter is not a sum of products B·A. Merge it into its model first, freeze one factor, "
-        "or average the factors apart with trained='*lora*'"
+        "or name the factors in trained= to average them apart"
     )
 
 
@@ -243,7 +248,7 @@ def config_facts(config: Mapping[str, Any], labels: object) -> dict[str, str]:
         START: "plain" if start in PLAIN_STARTS else f"{start} at r={config.get('r')}, α={config.get('lora_alpha')}",
     }
     for key in ("trainable_token_indices", "layer_replication"):
-        facts[key] = json.dumps(config[key], sort_keys=True) if config.get(key) else ""
+        facts[key] = json.dumps(config.get(key) or None, sort_keys=True)
     if isinstance(labels, Mapping):
         ordered = [str(labels[key]).casefold() for key in sorted(labels, key=lambda key: str(key).zfill(20))]
         if ordered != [f"label_{place}" for place in range(len(ordered))]:  # the default names say nothing

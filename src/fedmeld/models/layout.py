@@ -10,7 +10,7 @@ import numpy as np
 
 from fedmeld.errors import BadValuesError, MismatchError, listing
 from fedmeld.models import quantised
-from fedmeld.models.adapters import VARIANT, Pair, described, factor_pairs, not_a_product, saved_name
+from fedmeld.models.adapters import SCALING, VARIANT, Pair, described, factor_pairs, not_a_product, saved_name
 from fedmeld.models.containers import Flat, names_by_place, positions
 from fedmeld.models.dtypes import as_numbers, check_supported, dtypes_of, holds
 from fedmeld.models.naming import layers_of, plain_names
@@ -131,7 +131,8 @@ class Layout:
             raise not_a_product(f"the factor {shared[0]!r:.120} is tied to {ties[shared[0]]!r:.120}")
         if variant := dict(self.roles.about).get(VARIANT):
             raise not_a_product(f"its setting {variant!r:.60} is on")
-        return described(own, self.places, self.shapes)
+        pairs = described(own, self.places, self.shapes)
+        return [pair._replace(alpha=None) for pair in pairs] if SCALING in dict(self.roles.about) else pairs
 
     @cached_property
     def factors(self) -> frozenset[int]:
@@ -174,6 +175,10 @@ class Layout:
     def _paired(self, model: Flat, own: Sequence[Tensor], unchanged: Collection[str]) -> list[Tensor]:
         spare = [self.roles.local, self.roles.local.union(self.roles.frozen, unchanged)] if own else []
         found = dict(zip(self._as_we_name(model, spare), model.tensors, strict=True))
+        if self.roles.pairs and model.module is not None:  # an adapter alone has no place for its base model
+            fixed = {name for name, p in model.module.named_parameters(remove_duplicate=False) if not p.requires_grad}
+            fixed |= {name for name, _ in model.module.named_buffers(remove_duplicate=False)}
+            found = {name: tensor for name, tensor in found.items() if name in self.places or name not in fixed}
         for name, first in self.roles.ties:  # a safetensors file has only one name for a tensor
             if name in found:
                 found.setdefault(first, found[name])

@@ -164,7 +164,8 @@ class Measured(NamedTuple):
 def _deltas_sent_as_models(updates: Measured, setting: Setting) -> Iterator[tuple[int, str]]:
     """A trained model keeps most of the one that it began from. A delta is short, and points elsewhere."""
     part, passes = setting.layout.trained, setting.passes
-    if updates.centre is None or part.size < _FEWEST_TO_TELL_A_DELTA:
+    # Adapters of other ranks, which PEFT folders may have, need not have begun from the base's factors.
+    if updates.centre is None or part.size < _FEWEST_TO_TELL_A_DELTA or setting.rank:
         return
     # A few values of the largest tensor clear nearly every update, with no further pass.
     start, own, least_norm = setting.glimpse

@@ -97,7 +97,7 @@ def _typical(factors: Sequence[Tensor], pair: Pair, transpose: bool) -> tuple[Ar
     grams = [
         matrix @ matrix.T if len(matrix) <= matrix.shape[1] else matrix.T @ matrix for matrix in map(rows, factors)
     ]
-    values = np.sqrt(np.linalg.eigvalsh(np.array(grams)).clip(0))
+    values = np.sqrt(np.linalg.eigvalsh(np.nan_to_num(grams)).clip(0))
     chosen = np.abs(values - np.sort(values, axis=0)[(len(values) - 1) // 2]).sum(axis=1).argmin()
     return rows(factors[chosen]), float(values[chosen, 0] / (values[chosen, -1] or 1))
 

@@ -37,7 +37,7 @@ def new_model(
 ) -> tuple[list[Tensor], Array | None]:  # fmt: skip
     """Its tensors and master copy. `context` is the last step's, and `weights` gives those of the accepted."""
     layout, optimizer = setting.layout, setting.strategy.optimizer
-    sink = _under_all_names(sink, layout) if sink and layout.ties else sink
+    sink = under_all_names(sink, layout) if sink and layout.ties else sink
     if isinstance(point, Point) and optimizer is None and setting.master is None:
         trained, master = evaluate(point, layout.trained, sink), None
     else:
@@ -91,7 +91,7 @@ def _statistics(
     return evaluate(Offset(None, floored, point, point.shares), part, sink)
 
 
-def _under_all_names(sink: Sink, layout: Layout) -> Sink:
+def under_all_names(sink: Sink, layout: Layout) -> Sink:
     def pour(index: int, start: int, values: Array) -> None:
         for target in (index, *(other for other, first in layout.ties.items() if first == index)):
             sink(target, start, values)

@@ -22,7 +22,7 @@ from fedmeld.round import coordinates
 from fedmeld.round.factoring import factored
 from fedmeld.round.intake import Admitted
 from fedmeld.round.outcome import Outcome, computing
-from fedmeld.round.output import Sink, assign
+from fedmeld.round.output import Sink, assign, under_all_names
 from fedmeld.round.products import Factors, Formed, Product, as_factors, combination
 from fedmeld.round.setting import Setting
 
@@ -129,8 +129,8 @@ class _Result:
             index: values.reshape(setting.layout.shapes[index])
             for index, values in zip(part.indices, np.split(self.master, part.starts[1:-1]), strict=True)
         }  # fmt: skip
-        if self.masters and setting.base:
-            self.exact = view.products_of([self.masters.get(k, sent) for k, sent in enumerate(setting.base)])
+        if self.masters:
+            self.exact = view.products_of([self.masters.get(k, sent) for k, sent in enumerate(setting.kept)])
 
     def put(self, index: int, start: int, values: Array) -> None:
         view, layout = self.view, self.view.setting.layout
@@ -146,7 +146,7 @@ class _Result:
             layer, matrix = self.layers[index], self.tensors.pop(index).astype(FLOAT64)
             if terms := self._unsent(layer):
                 matrix += np.matmul(*combination(view.pairs[layer], terms))
-            self._factor(layer, as_factors(matrix), view.clients)
+            self._factor(layer, as_factors(matrix))
         return None
 
     def finished(self, outcome: Outcome) -> Outcome:
@@ -157,13 +157,12 @@ class _Result:
 
             def combine(layer: int) -> None:
                 terms = [(view.products[row][layer], found[row]) for row in chosen] + self._unsent(layer)
-                self._factor(layer, combination(view.pairs[layer], terms), [k for k in view.clients if found[k]])
+                self._factor(layer, combination(view.pairs[layer], terms))
 
             threads.run(combine, range(len(view.pairs)))
-        for index in self.masters.keys() - layout.factors if setting.base else ():
-            if index in self.tensors and setting.base:
-                unsent = self.masters[index].astype(FLOAT64) - read_whole(setting.base[index]).astype(FLOAT64)
-                self._keep(index, self.tensors[index] + unsent, layout.dtypes[index])
+        for index in (self.masters.keys() & self.tensors.keys()) - layout.factors:
+            unsent = self.masters[index].astype(FLOAT64) - read_whole(setting.kept[index]).astype(FLOAT64)
+            self._keep(index, self.tensors[index] + unsent, layout.dtypes[index])
         kept, lost = self.squares.sum(axis=0).tolist()
         tensors = [] if self.sink else [self._tensor(layout.ties.get(k, k)) for k in range(len(layout.names))]
         return outcome._replace(tensors=tensors, master=self.master, error=math.sqrt(lost / ((kept + lost) or 1)))
@@ -182,9 +181,10 @@ class _Result:
         """What the master copy has beyond the 16-bit factors that the clients got."""
         return [(self.exact[layer], 1.0), (self.view.products[-1][layer], -1.0)] if self.masters else []
 
-    def _factor(self, layer: int, product: Factors, clients: Sequence[int]) -> None:
+    def _factor(self, layer: int, product: Factors) -> None:
         setting, pair, scaling = self.setting, self.view.pairs[layer], self.view.scalings[layer]
-        like = [self.view.products[row][layer] for row in setting.strategy.privacy.withhold(clients, ()) or [-1]]
+        rows = setting.strategy.privacy.withhold(self.view.clients, []) or [-1]
+        like = [self.view.products[row][layer] for row in rows]
         b, a, *self.squares[layer] = factored(*product, setting.rank, like, setting.layout.trained.precision)
         if pair.alpha is not None:
             owners = like if setting.base is None else [self.view.products[-1][layer]]
@@ -207,9 +207,7 @@ class _Result:
             values = self.masters[index].astype(FLOAT64)
         if values.size:
             assign(tensor.reshape(-1), values.reshape(-1))
-        if not self.sink:
+        if self.sink:
+            under_all_names(self.sink, self.setting.layout)(index, 0, tensor)
+        else:
             self.tensors[index] = tensor
-        for target in (
-            (index, *(k for k, first in self.setting.layout.ties.items() if first == index)) if self.sink else ()
-        ):
-            self.sink(target, 0, tensor)  # type: ignore[misc]
