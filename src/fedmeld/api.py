@@ -30,6 +30,7 @@ from fedmeld.steps.clients import ClientAlgorithm, ClientMomentum, FedNova, FedP
 from fedmeld.steps.clipping import ARC, CGE, CenteredClipping, Clip, FLTrust
 from fedmeld.steps.coordinate import MeaMed, Median, TrimmedMean
 from fedmeld.steps.distance import MDA, Bulyan, GeometricMedian, Krum, MoNNA, MultiKrum
+from fedmeld.steps.dp_sgd import DPSGD
 from fedmeld.steps.mixing import NNM, Bucketing
 from fedmeld.steps.optimizers import SGD, Adagrad, Adam, Momentum, Yogi
 from fedmeld.steps.personal import Ditto, FineTune, PerFedAvg, Personal
@@ -48,5 +49,5 @@ __all__ = [
     "Median", "MoNNA", "ModelError", "Momentum", "MultiKrum", "Optimizer", "PerFedAvg", "Personal", "Point",
     "Poisson", "PrivateMean", "Proposal", "Quality", "Report", "RoundError", "Rule", "Run", "Sampler", "Scaffold",
     "Server", "Step", "Strategy", "StrategyError", "TrimmedMean", "Uniform", "Update", "Yogi", "aggregate",
-    "compare", "simulate",
+    "compare", "simulate", "DPSGD",
 ]  # fmt: skip

@@ -1,28 +1,41 @@
 """`Client`: one real device's half of a strategy."""
 
 import os
-from collections.abc import Callable, Iterable, Iterator
+import secrets
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
+from filelock import FileLock
 
+from fedmeld.client import ledger
+from fedmeld.client.clipper import Clipper
+from fedmeld.client.private import Holder, Private
+from fedmeld.client.records import records_of
+from fedmeld.privacy import accounting
+from fedmeld.privacy.randomness import cipher_stream
+from fedmeld.specs.text import one
+from fedmeld.steps.dp_sgd import DPSGD
+from fedmeld.strategy import Strategy
 from fedmeld.client.device import Device
-from fedmeld.client.learner import FunctionLearner, Learner
+from fedmeld.client.learner import Feed, FunctionLearner, Learner
 from fedmeld.client.loader import Loader
 from fedmeld.client.packing import Packing
 from fedmeld.client.pairing import Told, paired
 from fedmeld.client.plan import Plan
-from fedmeld.errors import InvalidValueError, ModelError
+from fedmeld.errors import InvalidValueError, ModelError, StrategyError
 from fedmeld.files.models import load_flat, read_model, write_model
 from fedmeld.models.adapters import about
 from fedmeld.models.containers import SINGLE, Model, positions
 from fedmeld.models.tensors import Array, is_torch
 from fedmeld.round.update import Update
 from fedmeld.steps.base import State
-from fedmeld.steps.clients import Trained
+from fedmeld.steps.clients import ClientAlgorithm, Trained
+
+_PRIVACY = "privacy.own"
 
 
 @dataclass
@@ -38,13 +51,41 @@ class Client:
     Args:
         name: Goes into its updates.
         state: The `state` of an earlier client, which is a dict of NumPy arrays.
+        privacy: This site's own `dp_sgd`, which holds whatever the instructions say. It becomes part of the state.
+        file: Where the state lives. It is read if it exists, and written before each update is given out.
     """
 
     _names_unchanged = True
     """Whether the server fills in the tensors that an update names as unchanged."""
 
-    def __init__(self, name: str | None = None, state: State | None = None) -> None:
-        self.name, self.state = name, dict(state or {})
+    def __init__(
+        self,
+        name: str | None = None,
+        state: State | None = None,
+        *,
+        privacy: DPSGD | str | None = None,
+        file: str | os.PathLike[str] | None = None,
+    ) -> None:
+        self._file = None if file is None else Path(file)
+        self.name, self.state = name, dict(state or self._saved())
+        if any(not key.startswith("privacy.") for key in self.state) and ledger.KEY not in self.state:
+            ledger.void(self.state)  # it has trained, under a release that counted nothing
+        if privacy is not None:
+            self.state[_PRIVACY] = np.frombuffer(one(privacy, DPSGD).text(defaults=True).encode(), np.uint8)
+
+    @property
+    def privacy(self) -> DPSGD | None:
+        """This site's own demand."""
+        return one(self.state[_PRIVACY].tobytes().decode(), DPSGD) if _PRIVACY in self.state else None
+
+    def epsilon(self, delta: float | None = None) -> float:
+        """What all rounds so far have spent of any one record's privacy. Infinite once one ran without `dp_sgd`.
+
+        δ is by default that of the site's own `privacy`, or 1e-5.
+        """
+        ledger.merge(self.state, self._saved())
+        default = self.privacy.delta if self.privacy else DPSGD.model_fields["delta"].default
+        return accounting.epsilon(ledger.read(self.state), default if delta is None else delta)
 
     def fit(
         self,
@@ -71,17 +112,20 @@ class Client:
             training: epochs, local_steps, lr, momentum, weight_decay and optimizer, as in `simulate`.
         """
         feed = Loader(batches, for_module=gradient is None)
-        block = self._block(model, feed, instructions, Plan(**training), loss, gradient)
-        with _fitting(model), np.errstate(all="ignore"):
+        with self._keeping(), _fitting(model), np.errstate(all="ignore"):
+            block = self._block(model, feed, instructions, Plan(**training), loss, gradient)
             trained = block.run()
-        return self._reply(model, block, trained, feed.rows() if weight is None else weight)
+            if weight is None:
+                weight = block.feed.holders[0].records.size if isinstance(block.feed, Private) else feed.rows()
+            return self._reply(model, block, trained, weight)
 
     @contextmanager
     def correcting(self, module: Any, optimizer: Any, instructions: Told = None, *, weight: float) -> Iterator[Reply]:
         """Train in your own loop. Inside the block, each `optimizer.step()` is corrected and counted.
 
         The module must hold the global model; the client puts its personal layers in. Afterwards, the
-        object that `with` gave has the `update` to send.
+        object that `with` gave has the `update` to send. It takes Opacus's module and optimiser too, but
+        cannot see how their batches were drawn, so `epsilon` becomes infinite.
         """
         from fedmeld.client.own_loop import OwnLoop
 
@@ -90,7 +134,8 @@ class Client:
         _into(module, block.packing, block.start[0])
         with loop.hooked():
             yield reply
-        reply.update = self._reply(module, block, block.finish(loop.trained()), weight)
+        with self._keeping():
+            reply.update = self._reply(module, block, block.finish(loop.trained()), weight)
 
     def personalise(
         self,
@@ -107,7 +152,7 @@ class Client:
         A module is changed in place and returned. `FineTune` and `PerFedAvg` need the training batches.
         """
         feed = Loader(batches, for_module=gradient is None)
-        block = self._block(model, feed, instructions, Plan(**training), loss, gradient)
+        block = self._block(model, feed, instructions, Plan(**training), loss, gradient, trains=False)
         with _fitting(model), np.errstate(all="ignore"):
             return _into(model, block.packing, block.personal_models()[0])
 
@@ -119,12 +164,38 @@ class Client:
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:
+        """The client that `save` wrote, with its ledger and its own `privacy`."""
         with _about(path):
             arrays = read_model(path)
             if not isinstance(arrays, dict) or "name" not in arrays:
                 raise ModelError("it was not written by Client.save")
         name = arrays.pop("name").tobytes().decode()
         return cls(name or None, {key: np.array(array) for key, array in arrays.items()})
+
+    def _saved(self) -> State:
+        return Client.load(self._file).state if self._file and self._file.exists() else {}
+
+    @contextmanager
+    def _keeping(self) -> Iterator[None]:
+        """Around whatever changes the state. Another process may be training on the same records."""
+        if self._file is None:
+            yield
+            return
+        self._file.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(self._file.with_name(f".{self._file.name}.lock")):
+            ledger.merge(self.state, self._saved())
+            try:
+                yield
+            finally:
+                self.save(self._file)
+
+    def _demands(self, algorithms: Sequence[ClientAlgorithm]) -> list[DPSGD]:
+        """The site's own `dp_sgd` and then the server's, where there are any."""
+        others, own = [step for step in algorithms if not isinstance(step, DPSGD)], self.privacy
+        demands = [step for step in (own, *algorithms) if isinstance(step, DPSGD)]
+        if demands:
+            Strategy(demands[0], *others)  # raises if they cannot be mixed
+        return demands
 
     def _block(
         self,
@@ -134,11 +205,14 @@ class Client:
         plan: Plan,
         loss: Callable[[Any, Any], Any] | None = None,
         gradient: Callable[[Model, Any], Model] | None = None,
+        trains: bool = True,
     ) -> Device:
         """With no feed, it is for the user's own loop."""
         flat = load_flat(model)
         pairing = paired(given, flat)
-        fixed = pairing.fixed
+        fixed, demands = pairing.fixed, self._demands(pairing.told.algorithms)
+        if demands and feed is None:
+            raise StrategyError("dp_sgd draws the batches and takes the gradients itself, so it needs Client.fit.")
         # Such a loop may thaw a parameter, and a server's control may move any that the server does not hold frozen.
         if flat.module is not None and (feed is None or pairing.told.arrays):
             parameters = dict(flat.module.named_parameters(remove_duplicate=False))
@@ -151,8 +225,12 @@ class Client:
             learner = TorchLearner(model, packing, loss)
         else:
             learner = FunctionLearner(gradient or _no_gradient, packing)
-        # The state is a copy until the round has succeeded.
-        return Device(learner, feed or Loader((), True), plan, pairing, dict(self.state))
+        source: Feed = feed or Loader((), True)
+        if demands and feed and trains:
+            holder = Holder(records_of(feed), cipher_stream(secrets.randbits(128)), self.state)
+            learner = source = Private(_clipper(learner), demands, [holder])
+        # But for the ledger, the state is a copy until the round has succeeded.
+        return Device(learner, source, plan, pairing, dict(self.state))
 
     def _reply(self, model: Model, block: Device, trained: Trained, weight: float) -> Update:
         packing, (told, _, fixed, from_server) = block.packing, block.pairing
@@ -164,7 +242,10 @@ class Client:
         unchanged = set(filter(is_unchanged, packing.sent if self._names_unchanged else ()))
         sent = [index for index in packing.sent if index not in unchanged]
         update = block.update(trained, 0, self.name, weight, sent)
+        ledger.merge(block.states[0], self.state)
         self.state, tensors = block.states[0], update.model.tensors
+        if not isinstance(block.feed, Private):
+            ledger.void(self.state)
         if is_torch(model, "Module"):
             _into(model, packing, trained.w[0])
         if told.names == SINGLE:
@@ -183,6 +264,14 @@ def _into(model: Model, packing: Packing, vector: Array) -> Model:
         return packing.rebuilt(vector)
     packing.load(vector, model)
     return model
+
+
+def _clipper(learner: Learner) -> Clipper:
+    if isinstance(learner, FunctionLearner):
+        return Clipper(learner)
+    from fedmeld.client.torch_clipper import TorchClipper
+
+    return TorchClipper(learner)  # type: ignore[arg-type]
 
 
 def _no_gradient(model: Model, batch: Any) -> Model:

@@ -57,6 +57,10 @@ class Learner(ABC):
         self.descend(w, direction, rate)
         return losses
 
+    def bare(self) -> "Learner":
+        """The learner that holds the model, if this one only wraps it."""
+        return self
+
     def place(self, array: Array) -> Vectors:
         return array
 

@@ -44,17 +44,25 @@ class Loader(Feed):
         self.epoch_rows = rows
 
     def _batch(self, item: Any) -> Batch:
+        inputs, targets = self.parts(item)
         if not self.for_module:
             return Batch(item, None, np.array([rows_in(item)]), 0)
-        if not isinstance(item, Mapping) and (not isinstance(item, list | tuple) or len(item) != 2):
+        import torch
+
+        return Batch([inputs], [targets], np.array([rows_in(targets)]), int(torch.randint(2**62, ())))
+
+    def parts(self, item: Any) -> tuple[Any, Any]:
+        """Inputs and targets. A dict of a module's arguments counts as targets, and a function's batch as inputs."""
+        if not self.for_module:
+            return item, None
+        if isinstance(item, Mapping):
+            return None, item
+        if not isinstance(item, list | tuple) or len(item) != 2:
             raise InvalidValueError(
                 f"Each batch must be a pair (inputs, targets) or a dict, not {type(item).__name__}. "
                 "For other batches, keep your own loop and use Client.correcting."
             )
-        import torch
-
-        inputs, targets = (None, item) if isinstance(item, Mapping) else item
-        return Batch([inputs], [targets], np.array([rows_in(targets)]), int(torch.randint(2**62, ())))
+        return item[0], item[1]
 
 
 def rows_in(batch: Any) -> int:

@@ -39,6 +39,8 @@ class Objective:
         self.probabilities: bool | None = None
         """Whether the outputs are, once that is known."""
         self._axis: int | None = None
+        self._outputs = 0
+        """How many there are, once a default loss for classes has seen them."""
 
     def __call__(self, outputs: Any, targets: Any, check: bool = False) -> Any:
         """`targets` are the whole batch, if the module took that. Their values cannot be checked under `vmap`."""
@@ -54,8 +56,7 @@ class Objective:
             targets = targets.reshape(outputs.shape).to(outputs.dtype)  # or torch would broadcast (n, 1) against (n,)
             if loss is not None or not classes:
                 return (loss or functional.mse_loss)(outputs, targets).mean()
-            if check and ((targets != 0) & (targets != 1)).any():
-                _refuse("Whole targets for one output must be 0 or 1. Make amounts floats, number classes from 0")
+            self._note(1, targets if check else None)
             logits = torch.logit(outputs, 1e-7) if self.probabilities else outputs
             return functional.binary_cross_entropy_with_logits(logits, targets)
         if loss is not None:
@@ -64,9 +65,20 @@ class Objective:
         if not classes:
             _refuse(f"Float targets of shape {tuple(targets.shape)} do not fit the outputs. Make classes integers")
         outputs, targets = self._by_class(outputs, targets.long())
-        if check and (((targets < 0) & (targets != IGNORED)) | (targets >= outputs.shape[1])).any():
-            _refuse(f"For {outputs.shape[1]} outputs, classes must be numbered from 0 to {outputs.shape[1] - 1}. Do so")
+        self._note(outputs.shape[1], targets if check else None)
         return functional.cross_entropy(outputs.clamp(1e-30).log() if self.probabilities else outputs, targets)
+
+    def _note(self, outputs: int, targets: Any) -> None:
+        self._outputs = outputs
+        if targets is not None:
+            self.check(targets)
+
+    def check(self, targets: Any) -> None:
+        """Raise if they are not the classes that the default loss takes them for."""
+        if (count := self._outputs) == 1 and ((targets != 0) & (targets != 1)).any():
+            _refuse("Whole targets for one output must be 0 or 1. Make amounts floats, number classes from 0")
+        if count > 1 and (((targets < 0) & (targets != IGNORED)) | (targets >= count)).any():
+            _refuse(f"For {count} outputs, classes must be numbered from 0 to {count - 1}. Number them so")
 
     def _by_class(self, outputs: Any, targets: Any) -> tuple[Any, Any]:
         """With the classes on the outputs' second axis, as for pixels. For tokens they come on the last."""

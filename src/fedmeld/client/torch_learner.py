@@ -98,20 +98,20 @@ class TorchLearner(Learner):
 
     def mean_loss(self, w: Array, inputs: Array, targets: Array) -> float:
         outputs = self._evaluated(w, inputs)
-        return float(self.objective(outputs, self._tensor(targets)))
+        return float(self.objective(outputs, self.placed(targets)))
 
     def gives_probabilities(self, inputs: Array) -> bool:
         with torch.enable_grad(), mode(self.module, training=False):
-            return are_probabilities(self.module(self._tensor(inputs)))
+            return are_probabilities(self.module(self.placed(inputs)))
 
     def _evaluated(self, w: Array, inputs: Array) -> Any:
         with torch.no_grad(), mode(self.module, training=False):
-            tensors = self._cast(self.packing.split(self.place(w.copy())))
-            return self.call(tensors, self._tensor(inputs), None, lambda outputs: outputs)
+            tensors = self.cast(self.packing.split(self.place(w.copy())))
+            return self.call(tensors, self.placed(inputs), None, lambda outputs: outputs)
 
     def differentiate(self, w: Any, inputs: Any, targets: Any, out: Any, rate: float | None) -> Any:
         views = self.packing.split(w)
-        tensors = self._cast(views)
+        tensors = self.cast(views)
         for index in self.statistics:  # autograd would take a write to any view of w for a write to all
             tensors[index] = tensors[index].clone()
         for index in self.parameters:
@@ -154,18 +154,18 @@ class TorchLearner(Learner):
 
         return self.call(tensors, inputs, targets, finish)
 
-    def _cast(self, views: Mapping[int, Any]) -> dict[int, Any]:
+    def cast(self, views: Mapping[int, Any]) -> dict[int, Any]:
         return {index: view.to(self.tensors[index].dtype) for index, view in views.items()}
 
     def _rows(self, data: Any, clients: int | slice, rows: int) -> Any:
-        return self._tensor(data[clients, :rows] if isinstance(data, np.ndarray) else data[clients])
+        return self.placed(data[clients, :rows] if isinstance(data, np.ndarray) else data[clients])
 
-    def _tensor(self, data: Any) -> Any:
+    def placed(self, data: Any) -> Any:
         """On the module's device and in its precision, also inside a dict, list or tuple."""
         if isinstance(data, Mapping):
-            return {key: self._tensor(value) for key, value in data.items()}
+            return {key: self.placed(value) for key, value in data.items()}
         if type(data) in (list, tuple):
-            return type(data)(map(self._tensor, data))
+            return type(data)(map(self.placed, data))
         if isinstance(data, np.ndarray):
             data = torch.from_numpy(data if data.flags.writeable else data.copy())
         if not torch.is_tensor(data):
@@ -264,7 +264,7 @@ class FromFactory(Watched):
     """The user's optimiser, on the parameters of a block of one. Settings given beside it override its own."""
 
     def __init__(self, plan: Plan, learner: Learner, w: Any) -> None:
-        if not isinstance(learner, TorchLearner):
+        if not isinstance(learner := learner.bare(), TorchLearner):
             raise InvalidValueError("A torch optimiser needs a torch module. Other models take 'sgd' or 'adam'.")
         self.learner, self.views = learner, learner.packing.split(w[0])
         optimizer = plan.optimizer([self.views[index].requires_grad_() for index in learner.parameters])

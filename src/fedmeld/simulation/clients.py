@@ -5,14 +5,18 @@ from typing import Any
 
 import numpy as np
 
+from fedmeld.client import ledger
 from fedmeld.client.loop import Clients
+from fedmeld.client.private import Holder, Private
+from fedmeld.privacy import accounting
+from fedmeld.steps.dp_sgd import DPSGD
 from fedmeld.errors import ModelError, StrategyError
 from fedmeld.models.containers import flatten
 from fedmeld.models.tensors import Array
 from fedmeld.round.update import Update
 from fedmeld.simulation.attacks import Attack
 from fedmeld.simulation.federation import Federation
-from fedmeld.simulation.feed import Rows
+from fedmeld.simulation.feed import Rows, Shard
 from fedmeld.simulation.models.base import SimulatedModel
 from fedmeld.simulation.setup import Setup
 from fedmeld.steps.base import State
@@ -31,6 +35,8 @@ class SimulatedClients:
         """Only for the clients that hold any."""
         if setup.train:  # nothing says that the user's function is safe on threads
             network.block_size, network.threaded = 1, False
+        if any(isinstance(step, DPSGD) for step in algorithms):
+            accounting.load_library()  # now, not after the last round
         for algorithm in algorithms if setup.train else ():
             if not isinstance(algorithm, Personal | FedNova):
                 raise StrategyError(f"{algorithm.name} changes the local loop, so it cannot be used with train=.")
@@ -80,10 +86,31 @@ class SimulatedClients:
         trained: Array = block.train(block.start, **changes).w[0]
         return trained
 
-    def _block(self, feed: Rows, algorithms: Sequence[ClientAlgorithm], *rest: Any) -> Clients:
+    def _block(
+        self,
+        feed: Rows,
+        algorithms: Sequence[ClientAlgorithm],
+        model: Array,
+        round: int,
+        states: Sequence[State],
+        told: Sequence[State],
+    ) -> Clients:
+        rest = self.setup, algorithms, model, round, states, told
         if self.setup.train:
-            return _OwnTraining(self.model, feed, self.setup, algorithms, *rest)
-        return Clients(self.model.learner(), feed, self.setup, algorithms, *rest)
+            return _OwnTraining(self.model, feed, *rest)
+        if demands := [step for step in algorithms if isinstance(step, DPSGD)]:
+            records = [Shard(feed.features, feed.labels, rows, self.setup.batch_size) for rows in feed.shards]
+            private = Private(self.model.clipper(), demands, list(map(Holder, records, feed.rngs, states, feed.efforts)))
+            return Clients(private, private, *rest)
+        return Clients(self.model.learner(), feed, *rest)
+
+    def would_be_cost(self) -> dict[str, float]:
+        """What `dp_sgd` would have cost the worst-off client, had its noise not come from the run's seed."""
+        for step in self.algorithms:
+            if isinstance(step, DPSGD):
+                spent = (accounting.epsilon(ledger.read(state), step.delta) for state in self.states.values())
+                return {"would_be_record_epsilon": max(spent, default=0.0), "would_be_record_delta": step.delta}
+        return {}
 
 
 def _with(array: Array, rows: Array, values: Array) -> Array:

@@ -7,7 +7,19 @@ import numpy as np
 
 from fedmeld.client.learner import Batch, Feed
 from fedmeld.client.plan import Plan
+from fedmeld.client.records import Group, Records
 from fedmeld.models.tensors import Array
+
+
+class Shard(Records):
+    """One client's rows, for `dp_sgd`."""
+
+    def __init__(self, features: Array, labels: Array, rows: Array, batch_size: int) -> None:
+        self.features, self.labels, self.rows, self.size, self.batch_size = features, labels, rows, len(rows), batch_size
+
+    def take(self, rows: Array) -> list[Group]:
+        own = self.rows[rows]
+        return [Group(self.features.take(own, axis=0), self.labels[own], len(own))] if len(own) else []
 
 
 class Rows(Feed):

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from fedmeld.checkpoints.folder import rounds_in
+from fedmeld.client import ledger
 from fedmeld.data.reading import read_source
 from fedmeld.errors import BudgetError, CheckpointError, DivergedError, RoundError, warn
 from fedmeld.kernels.threads import single_blas_thread
@@ -88,6 +89,7 @@ class Runner:
         self.scores: dict[str, dict[str, float]] = {}
         """The last evaluation."""
         self._evaluated, self._skipped = -1, 0
+        self._unsaved = set[int]()
         self._staged: tuple[int, dict[int, State]] | None = None
         if folder and rounds_in(folder):
             if not resume:
@@ -162,9 +164,11 @@ class Runner:
         except BudgetError as error:
             return self._stopped(error)
         except DivergedError:
+            self._discard()
             return self._diverged("the new model would overflow")
         except RoundError as error:
-            self._staged, self._skipped = None, self._skipped + 1
+            self._discard()
+            self._skipped += 1
             by_chance = self.setup.dropouts or self.simulation.strategy.sampler or self.simulation.callables()
             hopeless = self._skipped >= _MOST_SKIPPED or not by_chance
             if self._skipped > self.server.round and (hopeless or self._skipped == self.setup.rounds):
@@ -175,9 +179,10 @@ class Runner:
         return None
 
     def _step(self, replies: Replies) -> None:
+        changed = {client: self.simulation.clients.states[client] for client in self._unsaved} | replies.states
         if self.log:
-            self.log.write(self.server.round + 1, replies.states)
-        self._staged = self.server.round + 1, replies.states
+            self.log.write(self.server.round + 1, changed)
+        self._staged = self.server.round + 1, changed
         self.server.step(replies.updates)
         self._commit()
 
@@ -185,8 +190,17 @@ class Runner:
         """The clients' states follow the server, wherever Ctrl-C may have struck."""
         if self._staged and self._staged[0] == self.server.round:
             self.simulation.clients.states |= self._staged[1]
+            self._unsaved.clear()
             if self.log:
                 self.log.commit(*self._staged)
+        self._staged = None
+
+    def _discard(self) -> None:
+        """The clients' new states go with a failed round, but what their updates spent of privacy stays spent."""
+        for client, state in self._staged[1].items() if self._staged else ():
+            if ledger.KEY in state:
+                ledger.merge(self.simulation.clients.states.setdefault(client, {}), state)
+                self._unsaved.add(client)
         self._staged = None
 
     def _evaluate(self) -> None:
@@ -207,9 +221,8 @@ class Runner:
     def _result(self, diverged: str | None = None, stopped: str | None = None) -> Run:
         simulation = self.simulation
         attackers = [simulation.data.names[client] for client in sorted(simulation.attackers)]
-        return Run(
-            self.server, simulation.evaluator.name, self.scores.get("evaluation", {}), attackers, diverged, stopped
-        )
+        final = self.scores.get("evaluation", {}) | simulation.clients.would_be_cost()
+        return Run(self.server, simulation.evaluator.name, final, attackers, diverged, stopped)
 
     def _settings(self) -> dict[str, Any]:
         simulation = self.simulation

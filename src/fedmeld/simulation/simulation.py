@@ -25,6 +25,7 @@ from fedmeld.simulation.setup import Setup
 from fedmeld.specs.text import one
 from fedmeld.steps.base import State
 from fedmeld.steps.clients import Trained
+from fedmeld.steps.dp_sgd import DPSGD
 from fedmeld.steps.privacy import PrivateMean
 from fedmeld.steps.sampling import Uniform
 from fedmeld.strategy import Strategy
@@ -57,6 +58,8 @@ def strategy_for(setup: Setup) -> Strategy:
         raise StrategyError(f"The strategy samples with {strategy.sampler.name}, so leave out `sample`.")
     if getattr(strategy.rule, "insecure_noise_seed", 0) is None:
         strategy = strategy.with_settings(PrivateMean, insecure_noise_seed=setup.seed)
+    if any(isinstance(s, DPSGD) and s.finds_noise and not (s.steps or s.rounds) for s in strategy.algorithms):
+        strategy = strategy.with_settings(DPSGD, rounds=setup.rounds)
     return strategy if setup.sample is None else Strategy(Uniform(size=setup.sample), strategy)
 
 

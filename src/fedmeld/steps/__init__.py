@@ -6,6 +6,7 @@ from fedmeld.steps import (  # noqa: F401
     clipping,
     coordinate,
     distance,
+    dp_sgd,
     mixing,
     optimizers,
     personal,

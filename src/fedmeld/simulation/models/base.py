@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
+from fedmeld.client.clipper import Clipper
 from fedmeld.client.learner import Batch, Learner
 from fedmeld.client.packing import Packing
 from fedmeld.errors import InvalidValueError
@@ -52,6 +53,10 @@ class SimulatedModel(Learner):
     def learner(self) -> Learner:
         """One for the calling thread."""
         return self
+
+    def clipper(self) -> Clipper:
+        """For `dp_sgd`, on the calling thread."""
+        return Clipper(self.learner())
 
     def each[Job, Result](
         self, work: Callable[[Job], Result], jobs: Sequence[Job], collect: Callable[[Result], object]

@@ -14,6 +14,7 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from fedmeld.client.learner import Batch
+from fedmeld.client.torch_clipper import TorchClipper
 from fedmeld.client.torch_learner import TorchLearner
 from fedmeld.errors import InvalidValueError
 from fedmeld.kernels.threads import thread_count
@@ -136,6 +137,9 @@ class Module(SimulatedModel):
             torch.set_num_threads(self._threads)
         made: TorchLearner = self._local.learner
         return made
+
+    def clipper(self) -> TorchClipper:
+        return TorchClipper(self.learner())
 
     def each[Job, Result](
         self, work: Callable[[Job], Result], jobs: Sequence[Job], collect: Callable[[Result], object]

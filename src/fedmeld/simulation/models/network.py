@@ -5,7 +5,9 @@ from itertools import pairwise
 
 import numpy as np
 
+from fedmeld.client.clipper import TINY, Clipper, row_factors
 from fedmeld.client.learner import Batch
+from fedmeld.client.records import Group
 from fedmeld.models.tensors import Array
 from fedmeld.simulation.federation import Federation
 from fedmeld.simulation.models import dense
@@ -44,18 +46,7 @@ class Network(SimulatedModel):
         *activations, error = _forward(tensors, batch.inputs)
         counts = batch.counts[:, None]
         shares = ((np.arange(error.shape[1]) < counts) / counts).astype(np.float32)
-        if self.classifies:
-            error -= error.max(axis=2, keepdims=True)
-            truth = np.arange(batch.targets.size) * error.shape[2] + batch.targets.ravel()
-            logits = error.ravel()[truth]
-            totals = np.exp(error, out=error).sum(axis=2, keepdims=True)
-            losses = np.log(totals).ravel() - logits
-            error /= totals
-            error.ravel()[truth] -= 1
-        else:
-            error -= batch.targets[..., None]
-            losses = np.square(error)
-            error *= 2
+        losses = _into_errors(error, batch.targets, self.classifies)
         error *= shares[..., None]
         ones = np.ones((*shares.shape, 1), np.float32)
         for layer in reversed(range(len(activations))):
@@ -67,6 +58,51 @@ class Network(SimulatedModel):
             dense.weight_gradient(ones, own, targets[2 * layer + 1][:, None], rate)
         means: Array = np.vecdot(losses.reshape(shares.shape), shares)
         return means
+
+    def clipper(self) -> Clipper:
+        return _NetworkClipper(self)
+
+
+class _NetworkClipper(Clipper):
+    """A row's gradient of a layer is the outer product of its error and its input, so it need not be formed."""
+
+    learner: Network
+
+    def attempt(self, w: Array, row: Group) -> None: ...
+
+    def add(self, w: Array, rows: Group, clip: float, seed: int, out: Array) -> None:
+        tensors, sums = map(self.learner.packing.split, (w, out))
+        *inputs, error = _forward(tensors, rows.inputs)
+        _into_errors(error, rows.targets, self.learner.classifies)
+        errors = [error]
+        for layer in range(len(inputs) - 1, 0, -1):
+            errors.insert(0, errors[0] @ tensors[2 * layer])
+            errors[0] *= inputs[layer] > 0
+        pairs = list(zip(errors, inputs, strict=True))
+        squares = sum((np.vecdot(e, e).astype(np.float64) + TINY) * (np.vecdot(x, x) + 1) for e, x in pairs)  # 1: bias
+        factors = row_factors(np.asarray(squares), clip).astype(np.float32)
+        kept = slice(None) if factors.all() else factors > 0  # zero times NaN is not zero
+        for layer, (error, below) in enumerate(pairs):
+            scaled = error[kept] * factors[kept, None]
+            sums[2 * layer] += scaled.T @ below[kept]
+            sums[2 * layer + 1] += scaled.sum(axis=0)
+
+
+def _into_errors(outputs: Array, targets: Array, classifies: bool) -> Array:
+    """Turn each row's outputs into the gradient of its loss, in place, and give the losses."""
+    if not classifies:
+        outputs -= targets[..., None]
+        squares: Array = np.square(outputs)
+        outputs *= 2
+        return squares
+    outputs -= outputs.max(axis=-1, keepdims=True)
+    truth = np.arange(targets.size) * outputs.shape[-1] + targets.ravel()
+    logits = outputs.ravel()[truth]
+    totals = np.exp(outputs, out=outputs).sum(axis=-1, keepdims=True)
+    outputs /= totals
+    outputs.ravel()[truth] -= 1
+    losses: Array = np.log(totals).ravel() - logits
+    return losses
 
 
 def _forward(tensors: Mapping[int, Array], inputs: Array) -> list[Array]:
