@@ -152,7 +152,7 @@ def test_the_noise_is_gaussian_fresh_and_secret_even_in_an_empty_batch():
     data, size = [np.zeros((2, 1))] * 50, 200_000
     found = []
     for steps in (1, 1, 16):
-        np.random.seed(0)  # noqa: NPY002
+        np.random.seed(0)
         update = fm.Client().fit(
             np.zeros(size), data, "dp_sgd(0.5, 3)", gradient=lambda w, _: 0 * w, local_steps=steps, lr=1
         )
@@ -179,7 +179,8 @@ def test_no_row_moves_the_sum_further_than_the_clip(kind, flaw):
     net, (inputs, targets) = MODULES[kind][0](), rows(shape=MODULES[kind][1])
     spoilt = torch.cat([inputs, torch.full_like(inputs[:1], flaw)]), torch.cat([targets, targets[:1]])
     sums = [
-        len(data[0]) * (vector(fm.Client().fit(copy.deepcopy(net), [data], "dp_sgd(1, 0)", lr=1).model) - vector(net.state_dict()))
+        len(data[0])
+        * (vector(fm.Client().fit(copy.deepcopy(net), [data], "dp_sgd(1, 0)", lr=1).model) - vector(net.state_dict()))
         for data in ((inputs, targets), spoilt)
     ]
     assert np.linalg.norm(sums[0] - sums[1]) <= 1.0001
@@ -249,7 +250,9 @@ def test_every_kind_of_loader_gives_the_same_rows(loader):
 
 def test_batches_of_several_shapes_are_all_drawn_from():
     data = [np.ones((2, 1, 3)), np.ones((2, 2, 3)) * 5]
-    update = fm.Client().fit(np.zeros(1), data, "dp_sgd(99, 0)", gradient=lambda w, x: x.sum(keepdims=True)[0, 0], epochs=200, lr=1 / 400)
+    update = fm.Client().fit(
+        np.zeros(1), data, "dp_sgd(99, 0)", gradient=lambda w, x: x.sum(keepdims=True)[0, 0], epochs=200, lr=1 / 400
+    )
     assert -update.model[0] == pytest.approx((3 + 30) / 2, rel=0.25)
 
 

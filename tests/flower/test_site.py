@@ -1,12 +1,18 @@
 """`Site`, the clients' half, through both interfaces."""
 
+import math
 from functools import partial
 
 import numpy as np
 import pytest
+import torch
 from federation import Classic, Messages, SiteNode, assert_close
+from flwr.app import Context, RecordDict
+from torch import nn
 
 import fedmeld as fm
+from fedmeld.client import ledger
+from fedmeld.flower.client import Site
 
 QUADRATICS = {"oslo": (1.0, 0.0), "lima": (3.0, 4.0)}
 """Curvatures and minima. Their sum is least at 3."""
@@ -149,3 +155,80 @@ def test_the_import_is_light_and_a_missing_flower_is_named(python):
         "import sys; sys.modules['flwr'] = None\ntry: import fedmeld.flower.server\nexcept ImportError as e: print(e)"
     )
     assert "pip install 'flwr" in python(script)
+
+
+class PrivateNode(SiteNode):
+    def __init__(self, id, name, folder, judge=lambda site: site.epsilon(), **keywords):
+        def train(site):
+            return site.fit(site.model, [np.zeros(5)] * 4, gradient=lambda model, _: site.model)
+
+        super().__init__(id, name, train, judge, folder)
+        self.keywords = keywords
+
+    def _site(self, *received):
+        return Site(self.context, *received, folder=self.folder, **self.keywords)
+
+
+def spent(folder, name="oslo"):
+    return ledger.read(fm.Client.load(folder / f"{name}.safetensors").state)
+
+
+def test_a_private_site_keeps_its_noise_and_its_ledger_whatever_the_server_runs(face, tmp_path):
+    pytest.importorskip("dp_accounting")
+    for id, make in enumerate((face.flowers.FedAvg, partial(face.ours.MeldStrategy, "dp_sgd(1, 0), scaffold"))):
+        own = {"privacy": "dp_sgd(1, 20)", "release_metrics": True}
+        nodes = [PrivateNode(10 * id + k, name, tmp_path, **own) for k, name in enumerate(QUADRATICS, 1)]
+        outcome = face.run(make, start(), nodes, 2)
+        assert np.abs(outcome.model[0]).max() > 1e-4
+    assert spent(tmp_path) == {(20, 1 / 4): 16}
+    assert outcome.losses[2] == pytest.approx(fm.Client.load(tmp_path / "oslo.safetensors").epsilon())
+
+
+def classic_site(folder, context=None, **keywords):
+    return Site(context or Context(1, 1, {"name": "oslo"}, RecordDict(), {}), start(), {}, folder=folder, **keywords)
+
+
+def fitted(site):
+    return site.fit(site.model, [np.zeros(5)], gradient=lambda model, _: model)
+
+
+def test_two_runs_at_once_share_one_ledger(tmp_path):
+    contexts = [Context(run, 1, {"name": "oslo"}, RecordDict(), {}) for run in (1, 2)]
+    for context in contexts * 2:
+        fitted(classic_site(tmp_path, context, privacy="dp_sgd(1, 20)"))
+    assert spent(tmp_path) == {(20, 1): 4}
+
+
+@pytest.mark.parametrize(
+    "release",
+    [
+        lambda site: site.evaluation(0.5, 5),
+        lambda site: site.reply(fm.Update(start())),
+        lambda site: site.reply(fitted(site), accuracy=0.5),
+    ],
+)
+def test_whatever_leaves_without_noise_is_refused_or_counted(release, tmp_path):
+    with pytest.raises(fm.InvalidValueError, match="has no noise"):
+        release(classic_site(tmp_path / "private", privacy="dp_sgd(1, 20)"))
+    release(classic_site(tmp_path))
+    assert classic_site(tmp_path).epsilon() == math.inf
+
+
+def test_a_ledger_needs_a_folder():
+    with pytest.raises(fm.InvalidValueError, match="needs a name and a folder"):
+        classic_site(None, privacy="dp_sgd(1, 20)")
+
+
+@pytest.mark.parametrize("text", ["mean", "scaffold"])
+def test_a_site_sends_what_only_its_own_module_freezes(face, text):
+    def train(site):
+        net = nn.Linear(2, 1)
+        net.bias.requires_grad_(False)
+        update = site.fit(net, [(torch.ones(3, 2), torch.zeros(3))], lr=0.125)
+        assert len(update.model) == 2
+        return update
+
+    nodes = [SiteNode(id, name, train) for id, name in enumerate(QUADRATICS, 1)]
+    model = [np.zeros((1, 2), np.float32), np.ones(1, np.float32)]
+    outcome = face.run(partial(face.ours.MeldStrategy, text), model, nodes, 1)
+    assert_close(outcome.model, [np.full((1, 2), -0.25), np.ones(1)])

@@ -13,27 +13,27 @@ from filelock import FileLock
 
 from fedmeld.client import ledger
 from fedmeld.client.clipper import Clipper
-from fedmeld.client.private import Holder, Private
-from fedmeld.client.records import records_of
-from fedmeld.privacy import accounting
-from fedmeld.privacy.randomness import cipher_stream
-from fedmeld.specs.text import one
-from fedmeld.steps.dp_sgd import DPSGD
-from fedmeld.strategy import Strategy
 from fedmeld.client.device import Device
 from fedmeld.client.learner import Feed, FunctionLearner, Learner
 from fedmeld.client.loader import Loader
 from fedmeld.client.packing import Packing
 from fedmeld.client.pairing import Told, paired
 from fedmeld.client.plan import Plan
+from fedmeld.client.private import Holder, Private
+from fedmeld.client.records import records_of
 from fedmeld.errors import InvalidValueError, ModelError, StrategyError
 from fedmeld.files.models import load_flat, read_model, write_model
 from fedmeld.models.adapters import about
 from fedmeld.models.containers import SINGLE, Model, positions
 from fedmeld.models.tensors import Array, is_torch
+from fedmeld.privacy import accounting
+from fedmeld.privacy.randomness import cipher_stream
 from fedmeld.round.update import Update
+from fedmeld.specs.text import one
 from fedmeld.steps.base import State
 from fedmeld.steps.clients import ClientAlgorithm, Trained
+from fedmeld.steps.dp_sgd import DPSGD
+from fedmeld.strategy import Strategy
 
 _PRIVACY = "privacy.own"
 

@@ -73,13 +73,13 @@ class _Fetched(Records):
 
     def __init__(self, loader: Loader, indices: Array) -> None:
         self.loader, self.indices, self.size = loader, indices, len(indices)
-        self.source: Any = loader.source
-        self.batch_size = self.source.batch_size
+        source: Any = loader.source
+        self.dataset, self.collate, self.batch_size = source.dataset, source.collate_fn, source.batch_size
 
     def take(self, rows: Array) -> list[Group]:
         from torch.utils.data import default_collate
 
-        items, collate = [self.source.dataset[index] for index in self.indices[rows].tolist()], self.source.collate_fn
+        items, collate = [self.dataset[index] for index in self.indices[rows].tolist()], self.collate
         batches = [items] if items and collate is default_collate else [[item] for item in items]
         return _joined(_group(self.loader, collate(batch)) for batch in batches)
 

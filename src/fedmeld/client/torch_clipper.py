@@ -10,7 +10,8 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from functools import partial
+from functools import partial, reduce
+from operator import add
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -60,7 +61,7 @@ class TorchClipper(Clipper):
     def attempt(self, w: Any, row: Group) -> None:
         self.gradient(w, row)
         # Channels come last if the module can bear it, since pooling is then several times as quick.
-        for self.memory_format in torch.channels_last, torch.contiguous_format:  # noqa: B020
+        for self.memory_format in torch.channels_last, torch.contiguous_format:
             with suppress(Exception):  # vmap cannot run every module
                 _, values = self._gradients(w, self._placed(row))
                 self.rows_at_once = max(_VALUES_AT_ONCE.get(w.device.type, _VALUES_AT_ONCE["other"]) // values, 1)
@@ -129,10 +130,10 @@ class TorchClipper(Clipper):
         for use, errors in zip(layers.uses, found[len(lanes) :], strict=True):
             if errors is not None:
                 values += (errors.numel() + use.inputs.numel()) // count
-                for index, term in zip(use.indices, use.terms(errors.to(w.dtype), use.inputs.to(w.dtype)), strict=True):
-                    if index is not None:
-                        terms[index].append(term)
-        gradients = {index: each[0] if len(each) == 1 else sum(map(_formed, each)) for index, each in terms.items()}
+                for own, term in zip(use.indices, use.terms(errors.to(w.dtype), use.inputs.to(w.dtype)), strict=True):
+                    if own is not None:
+                        terms[own].append(term)
+        gradients = {k: each[0] if len(each) == 1 else reduce(add, map(_formed, each)) for k, each in terms.items()}
         return gradients, values + sum(g[0].numel() for g in gradients.values() if not isinstance(g, _Outer))
 
     def _add_clipped(self, gradients: Mapping[int, Any], clip: float, out: Any) -> None:

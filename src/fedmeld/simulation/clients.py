@@ -8,11 +8,10 @@ import numpy as np
 from fedmeld.client import ledger
 from fedmeld.client.loop import Clients
 from fedmeld.client.private import Holder, Private
-from fedmeld.privacy import accounting
-from fedmeld.steps.dp_sgd import DPSGD
 from fedmeld.errors import ModelError, StrategyError
 from fedmeld.models.containers import flatten
 from fedmeld.models.tensors import Array
+from fedmeld.privacy import accounting
 from fedmeld.round.update import Update
 from fedmeld.simulation.attacks import Attack
 from fedmeld.simulation.federation import Federation
@@ -21,6 +20,7 @@ from fedmeld.simulation.models.base import SimulatedModel
 from fedmeld.simulation.setup import Setup
 from fedmeld.steps.base import State
 from fedmeld.steps.clients import ClientAlgorithm, FedNova, Trained
+from fedmeld.steps.dp_sgd import DPSGD
 from fedmeld.steps.personal import Personal
 
 
@@ -100,7 +100,9 @@ class SimulatedClients:
             return _OwnTraining(self.model, feed, *rest)
         if demands := [step for step in algorithms if isinstance(step, DPSGD)]:
             records = [Shard(feed.features, feed.labels, rows, self.setup.batch_size) for rows in feed.shards]
-            private = Private(self.model.clipper(), demands, list(map(Holder, records, feed.rngs, states, feed.efforts)))
+            private = Private(
+                self.model.clipper(), demands, list(map(Holder, records, feed.rngs, states, feed.efforts))
+            )
             return Clients(private, private, *rest)
         return Clients(self.model.learner(), feed, *rest)
 

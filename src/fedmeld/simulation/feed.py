@@ -15,7 +15,13 @@ class Shard(Records):
     """One client's rows, for `dp_sgd`."""
 
     def __init__(self, features: Array, labels: Array, rows: Array, batch_size: int) -> None:
-        self.features, self.labels, self.rows, self.size, self.batch_size = features, labels, rows, len(rows), batch_size
+        self.features, self.labels, self.rows, self.size, self.batch_size = (
+            features,
+            labels,
+            rows,
+            len(rows),
+            batch_size,
+        )
 
     def take(self, rows: Array) -> list[Group]:
         own = self.rows[rows]
