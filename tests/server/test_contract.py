@@ -18,6 +18,7 @@ ARGUMENTS = {
     "quality": "{'3': 2}",
     "cap_weights": "0.12",
     "monna": "trusted='0'",
+    "dp_sgd": "1",
     "centered_clipping": "0.3, 2",
     "private_mean": "0.5, quantile=0.5, insecure_noise_seed=1",
 }
