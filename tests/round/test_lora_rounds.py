@@ -49,6 +49,7 @@ class LayerMedians(fm.Rule):
         "mean", "multi_krum(f=1)", "clip(0.3), mean, sgd(lr=0.7)", "fednova", "fedprox, geometric_median", "median",
         "trimmed_mean(f=1), momentum(beta=0.5)", "adam(lr=0.01)", "centered_clipping", "fltrust", LayerMedians(),
         "private_mean(clip=0.3, noise_multiplier=0.1, insecure_noise_seed=1)", "attention, mean",
+        "private_mean(clip=0.3, noise_multiplier=0.1, noise='blt', rounds=3, insecure_noise_seed=1)",
     ],
     ids=str,
 )  # fmt: skip
@@ -216,6 +217,14 @@ def test_huge_factors_cannot_stall_a_round(strategy, dtype, huge, rng):
     clients[0][A][:], clients[0][B][:] = huge, huge
     assert list(server.step(clients).rejected) == ["0"]
     assert np.isfinite(product(server.model)).all()
+
+
+def test_huge_products_that_cancel_in_a_bucket_are_measured_rightly(rng):
+    a, huge, payload = np.eye(2, 6), np.array([[1e10, 0]] * 4), np.array([[0, 100.0]] * 4)
+    bs = [huge, payload - huge, *(rng.normal(size=(4, 2)) for _ in range(6))]
+    for seed in range(15):
+        merge = partial(fm.aggregate, strategy="bucketing(2), geometric_median", seed=seed)
+        assert_allclose(product(merge([{A: a.copy(), B: b} for b in bs])), merge([b @ a for b in bs]), atol=1e-4)
 
 
 def test_frozen_and_tied_tensors_and_statistics_keep_their_roles(rng):

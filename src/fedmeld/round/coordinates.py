@@ -25,6 +25,7 @@ from fedmeld.steps.spectral import CAF, SMEA
 from fedmeld.steps.weighting import Attention, CapWeights, Gate, Quality
 
 _TAG = 2.0**-300
+_SPREAD = 1e8
 _MOST_CLIENTS = 512  # the shortcut's cost grows faster than their number, and that of forming the products does not
 
 # Exact classes, since a subclass may do anything.
@@ -47,13 +48,22 @@ def suffice(setting: Setting, clients: int) -> bool:
     return 0 < clients <= _MOST_CLIENTS and (not others or (others == {CenteredClipping} and not setting.remembers))
 
 
-def coordinates(setting: Setting, layers: Sequence[Sequence[Product]]) -> Array:
-    """One row for each model, of which the global one is the last. That of a model which is not finite is NaN."""
+def coordinates(setting: Setting, layers: Sequence[Sequence[Product]]) -> Array | None:
+    """One row for each model, of which the global one is the last. That of a model which is not finite is NaN.
+
+    None if buckets could hide a payload: where two huge products cancel, these rows keep too few digits of the rest.
+    """
     count, angles = len(layers[0]), not _kinds(setting) <= _BY_LENGTH
     total = np.zeros((count if angles else 2, count))
     threads.run(gram if angles else squares_and_dots, layers, total.__iadd__)
     squares = total.diagonal() if angles else total[0]
     usable = np.flatnonzero(squares <= LARGEST_SQUARED_NORM)
+    if (
+        Bucketing in _kinds(setting)
+        and len(usable)
+        and squares[usable].max() > _SPREAD * np.quantile(squares[usable], 0.25)
+    ):
+        return None
     rows = np.full((count, 2 * count), np.nan)
     rows[usable] = 0
     rows[usable, count + usable] = _TAG
