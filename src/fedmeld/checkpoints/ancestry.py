@@ -1,7 +1,10 @@
 """A new run that starts from a model which an earlier run in its folder made, and so has spent what that one did."""
 
+import math
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -11,7 +14,7 @@ from fedmeld.checkpoints.schema import Metadata
 from fedmeld.checkpoints.snapshot import METADATA, MODEL, Snapshot, guarantees, spent_from_json, unsealed
 from fedmeld.errors import DamagedCheckpointError, ModelError
 from fedmeld.files.models import SAFETENSORS
-from fedmeld.models.tensors import FLOAT64, Tensor, read_range
+from fedmeld.models.tensors import FLOAT64, Array, Tensor, read_range
 from fedmeld.privacy.spent import Spent, most_spent
 
 _VALUES_COMPARED = 1024
@@ -19,33 +22,37 @@ _VALUES_COMPARED = 1024
 
 def inherited(folder: Path, new: Snapshot) -> Spent:
     """What the runs in the folder have spent, of those that made the new run's first model."""
-    spent = Spent({})
+    spent, given = Spent({}), _glimpses(new.layout.trained.pick(new.tensors))
     with reporting(f"read the run in {folder}"):
         for run in (folder, *folder.glob("previous-*")):
-            rounds = [
-                round_folder(place, round) for place in (run, *run.glob("replaced-*")) for round in rounds_in(place)
-            ]
-            for saved in sorted(rounds, key=lambda path: path.name):
-                with suppress(DamagedCheckpointError, ModelError):
-                    metadata = unsealed(saved / METADATA, Metadata)
-                    model = SAFETENSORS.read(saved / MODEL)
-                    if not _is_first_model([model[name] for name in metadata["tensors"] if name in model], new):
-                        continue
-                    if metadata["round"] or metadata["ledger"]:
-                        total = Account.of(
-                            run, metadata["run"], spent_from_json(metadata), guarantees(metadata)
-                        ).spent()
-                        spent = most_spent(spent, Spent(total.ledger) if guarantees(metadata) else Spent({}).voided())
-                    break
+            _, round, metadata = min(_matches(run, given), key=lambda match: match[:2], default=(0, 0, {}))
+            if (round or metadata.get("ledger")) and guarantees(metadata):
+                account = Account.of(run, metadata["run"], spent_from_json(metadata), is_shared=True)
+                spent = most_spent(spent, Spent(account.spent().ledger))
+            elif round:
+                spent = spent.voided()
     return spent
 
 
-def _is_first_model(saved: list[Tensor], new: Snapshot) -> bool:
-    """To the rounding of a 16-bit float. Names and order may differ, as they do between Flower's interfaces."""
+def _matches(run: Path, given: list[Array]) -> Iterator[tuple[float, int, dict[str, Any]]]:
+    """The saved rounds that equal it to the rounding of a 16-bit float, each with its distance and metadata."""
+    for place in (run, *run.glob("replaced-*")):
+        for round in rounds_in(place):
+            with suppress(DamagedCheckpointError, ModelError):
+                saved = _glimpses(SAFETENSORS.read(round_folder(place, round) / MODEL).values())
+                if math.isfinite(distance := _distance(given, saved)):
+                    yield distance, round, unsealed(round_folder(place, round) / METADATA, Metadata)
 
-    def glimpses(tensors: list[Tensor]) -> list[np.ndarray]:
-        return [read_range(one, 0, min(int(np.prod(one.shape)), _VALUES_COMPARED)).astype(FLOAT64) for one in tensors]
 
-    given = glimpses([new.tensors[index] for index in new.layout.trained.indices])
-    own = glimpses(saved)
-    return all(any(a.shape == b.shape and np.allclose(a, b, 2**-8, 1e-7) for b in own) for a in given)
+def _distance(given: list[Array], saved: list[Array]) -> float:
+    """Each tensor pairs with its nearest, since names and order differ between Flower's interfaces."""
+    total = 0.0
+    for one in given:
+        near = (other for other in saved if other.shape == one.shape and np.allclose(one, other, 2**-8, 1e-7))
+        if math.isinf(total := total + min((float(np.abs(one - other).sum()) for other in near), default=math.inf)):
+            break
+    return total
+
+
+def _glimpses(tensors: Iterable[Tensor]) -> list[Array]:
+    return [read_range(one, 0, min(math.prod(one.shape), _VALUES_COMPARED)).astype(FLOAT64) for one in tensors]

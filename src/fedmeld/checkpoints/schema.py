@@ -43,6 +43,7 @@ class _Releases(Schema):
 class _Series(Schema):
     theta: list[Fraction]
     omega: list[Fraction]
+    noise_multiplier: NotNegative
     releases: _Rounds
     turns: dict[str, Annotated[list[_Rounds], Field(min_length=2, max_length=2)]]
 

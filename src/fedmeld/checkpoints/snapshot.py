@@ -70,15 +70,16 @@ def spent_to_json(spent: Spent) -> dict[str, Any]:
     rows = [{"noise_multiplier": z, "sampling_rate": rate, "rounds": n} for (z, rate), n in spent.ledger.items()]
     if spent.series is None:
         return {"ledger": rows}
-    blt, releases, turns = spent.series
-    return {"ledger": rows, "series": {**blt._asdict(), "releases": releases, "turns": turns}}
+    series = spent.series._asdict()
+    return {"ledger": rows, "series": series.pop("blt")._asdict() | series}
 
 
 def spent_from_json(content: Mapping[str, Any]) -> Spent:
     ledger = {(row["noise_multiplier"], row["sampling_rate"]): row["rounds"] for row in content.get("ledger", ())}
     if not (saved := content.get("series")):
         return Spent(ledger)
-    return Spent(ledger, Series(BLT(tuple(saved["theta"]), tuple(saved["omega"])), saved["releases"], saved["turns"]))
+    blt = BLT(tuple(saved["theta"]), tuple(saved["omega"]))
+    return Spent(ledger, Series(blt, saved["noise_multiplier"], saved["releases"], saved["turns"]))
 
 
 def guarantees(metadata: Mapping[str, Any]) -> bool:

@@ -53,7 +53,7 @@ class Correlated(Gaussian):
     def barred(self, spent: Spent, names: Collection[str]) -> dict[str, str]:
         if not (spent.series and self.needs_names):
             return {}
-        reasons, (_, releases, turns) = {}, spent.series
+        reasons, (*_, releases, turns) = {}, spent.series
         for name in names:
             last, count = turns.get(_hashed(name), (-self.separation, 0))
             if count >= self.participations:
@@ -71,12 +71,12 @@ class Correlated(Gaussian):
         self.check_budget(spent, drawn)
         if self.barred(spent, clients):
             raise RoundError("Another server of this run has meanwhile released a round with some of these clients.")
-        # The run keeps its matrix, since another machine's search may end a little elsewhere.
-        blt, releases, before = spent.series or Series(best_blt(*self.limits), 0, {})
+        # The run keeps its matrix and multiplier, since another machine's searches may end a little elsewhere.
+        blt, multiplier, releases, before = spent.series or Series(best_blt(*self.limits), self.multiplier, 0, {})
         keys = map(_hashed, clients if self.needs_names else ())
         turns = {**before, **{key: (releases, before.get(key, (0, 0))[1] + 1) for key in keys}}
-        paid = spent if spent.series else spent.plus(self.multiplier, 1.0)
-        return paid._replace(series=Series(blt, releases + 1, turns))
+        paid = spent if spent.series else spent.plus(multiplier, 1.0)
+        return paid._replace(series=Series(blt, multiplier, releases + 1, turns))
 
     def _normals(self, deviation: float, length: int, round: int, books: Books | None) -> Noise:
         if books is None or (series := books.spent.series) is None:
@@ -89,5 +89,5 @@ class Correlated(Gaussian):
                 blt.advance(buffers, self.secret("noise", earlier))
         row = blt.advance(buffers, self.secret("noise", number))
         books.secrets["buffers"] = number + 1, buffers
-        row *= deviation * blt.sensitivity(*self.limits)
+        row *= deviation * series.noise_multiplier / self.multiplier * blt.sensitivity(*self.limits)
         return lambda start, stop: row[start:stop]

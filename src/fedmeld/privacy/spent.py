@@ -13,6 +13,7 @@ class Series(NamedTuple):
     """How far a run with correlated noise has come. It holds none of the noise."""
 
     blt: BLT
+    noise_multiplier: float
     releases: int
     turns: Mapping[str, tuple[int, int]]
     """By a hash of each client's name: the last release that it was in, and how many it has been in."""
