@@ -75,3 +75,19 @@ def test_the_count_of_unclipped_deltas_has_its_noise_and_a_zero_delta_counts_as_
         privacy.noise(factors, clients, 1, state, 0, None)
         counts.append(-np.log(state["bound"]) / 0.2 * clients)
     assert (np.mean(counts), np.std(counts)) == pytest.approx((1, spread), abs=0.07 * spread)
+
+
+def test_without_noise_the_bound_follows_the_papers_rule_exactly():
+    server = fm.Server(np.zeros(1), "private_mean(2, 0, quantile=0.3)")
+    server.step([np.array([value]) for value in (1.0, 2, 2, 9, np.nan)])
+    before = server.model
+    server.step([before + 100])
+    assert server.model - before == pytest.approx(2 * np.exp(-0.2 * (0.5 + (1.5 - 0.5) / 5 - 0.3)))
+
+
+def test_repeatable_noise_differs_by_seed_round_and_purpose_and_keys_are_128_bits(monkeypatch):
+    audit.rig(monkeypatch)
+    cases = [(seed, purpose, round) for seed in (0, 1) for purpose in ("noise", "count") for round in range(9)]
+    seeded = {fm.PrivateMean(1, insecure_noise_seed=seed).privacy(1).secret(*rest) for seed, *rest in cases}
+    secret = {fm.PrivateMean(1).privacy(1).secret("noise", 0) for _ in cases}
+    assert [(len(keys), max(keys).bit_length()) for keys in (seeded, secret)] == [(36, 128)] * 2
