@@ -92,6 +92,12 @@ def test_the_whole_run_costs_one_gaussian_release_and_then_ends():
     assert 2.99 < planned.epsilon() <= 3
 
 
+def test_a_run_that_starts_from_a_spent_one_cannot_afford_its_first_round(tmp_path):
+    run(server := fm.Server(np.zeros(1), blt(4, epsilon=3), checkpoints=tmp_path), 1)
+    with pytest.raises(fm.BudgetError, match="budget of 3"):
+        fm.Server(server.model, blt(4, epsilon=3), checkpoints=tmp_path, existing="move").step([])
+
+
 @pytest.mark.parametrize("sampler", ["uniform(2), ", "uniform(0.34), "])
 @pytest.mark.parametrize("seed", [None, 1])
 def test_selection_keeps_the_limits_across_resumes(sampler, seed, tmp_path):

@@ -202,6 +202,8 @@ def test_a_redraw_that_the_budget_refuses_leaves_the_first_draw():
     with pytest.raises(fm.BudgetError, match="first draw"):
         server.select(first)
     assert release(server, server.select(NAMES)) <= 1
+    with pytest.raises(fm.BudgetError, match=r"budget of 1\.$"):
+        server.select(NAMES)
 
 
 @pytest.mark.parametrize("other", ["poisson(0.1), private_mean(1, 8)", "poisson(0.5), private_mean(1, 80)"])
@@ -265,6 +267,12 @@ def test_a_round_that_fails_once_the_noise_is_drawn_is_charged():
 # Repeatable noise
 
 
+def test_repeatable_noise_has_no_finite_epsilon():
+    server = started(strategy="private_mean(1, 8, insecure_noise_seed=0)")
+    assert (server.epsilon(), server.would_be_epsilon()) == (np.inf, cost(2))
+
+
+@pytest.mark.slow
 def test_repeatable_noise_only_says_what_it_would_cost(fedmeld, tmp_path):
     run = fm.simulate("breast_cancer", model="linear", clients=3, rounds=2, strategy=PRIVATE, checkpoints=tmp_path)
     assert (run.server.epsilon(), fm.Server.load(tmp_path).epsilon()) == (np.inf, np.inf)
@@ -321,6 +329,7 @@ def filtering(function, rule="private_mean(1, 0)"):
     [
         (lambda cohort, _: cohort.map(lambda tile: tile.clip(-0.5, 0.5)), [0.25, 0.1]),
         (lambda cohort, _: cohort.map(lambda tile: tile.sum(axis=0) + 0 * tile), [0.5, 0.1]),
+        (lambda cohort, _: cohort.take(cohort.norms() < 9), [0, 0.1]),
         (lambda cohort, _: cohort.rebased(cohort.update(0)), [0, 0]),
         (lambda cohort, _: cohort.map(lambda tile: np.where(tile > 9, np.inf, tile)), [0, 0.1]),
         (lambda cohort, context: context.reject(cohort, {"1": "no"} if "0" in cohort.names else {}), [0.5, 0.1]),

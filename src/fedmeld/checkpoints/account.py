@@ -15,7 +15,15 @@ from filelock import FileLock
 
 from fedmeld.checkpoints.folder import LEDGERS, RUN, head_of, reporting, round_folder, rounds_in
 from fedmeld.checkpoints.schema import LedgerFile, Metadata, RunFile
-from fedmeld.checkpoints.snapshot import FORMAT, METADATA, sealed, spent_from_json, spent_to_json, unsealed
+from fedmeld.checkpoints.snapshot import (
+    FORMAT,
+    LARGEST_JSON_BYTES,
+    METADATA,
+    sealed,
+    spent_from_json,
+    spent_to_json,
+    unsealed,
+)
 from fedmeld.errors import CheckpointError, DamagedCheckpointError, warn
 from fedmeld.files.atomic import replacing
 from fedmeld.privacy.spent import Spent, most_spent
@@ -36,6 +44,8 @@ class Account:
         self._folders: list[Path] = []
         self._own: set[Path] = set()
         """The folders that a server here loaded from or saved to. Nothing is released unless they are charged."""
+        self._known: tuple[bytes, dict[str, Any]] | None = None
+        """The last file read or written, and its content. Nearly every read finds the same again."""
         self._process, self._turn = os.getpid(), threading.RLock()
 
     @classmethod
@@ -89,7 +99,11 @@ class Account:
         found = []
         for name in LEDGERS:
             with suppress(DamagedCheckpointError, OSError):
-                found.append(unsealed(folder / name, LedgerFile))
+                with (folder / name).open("rb") as file:
+                    text = file.read(LARGEST_JSON_BYTES)
+                if not self._known or text != self._known[0]:
+                    self._known = text, unsealed(folder / name, LedgerFile)
+                found.append(self._known[1])
         # A crash between the two files leaves them one release apart.
         ours = (content for content in found if content["run"] == self.run)
         return max(ours, key=_progress, default=None)
@@ -132,7 +146,10 @@ class Account:
 
     def _write(self, folders: Iterable[Path]) -> None:
         content = {"format": FORMAT, "run": self.run, "folders": list(map(str, self._kept()))}
-        text = sealed(content | spent_to_json(self._spent))
+        content |= spent_to_json(self._spent)
+        if len(text := sealed(content)) > LARGEST_JSON_BYTES:
+            raise CheckpointError("The privacy ledger cannot hold the turns of so many clients.")
+        self._known = text, content
         for path in (folder / name for folder in folders for name in LEDGERS):
             with replacing(path) as temporary:
                 temporary.write_bytes(text)

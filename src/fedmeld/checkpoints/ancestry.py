@@ -13,7 +13,8 @@ from fedmeld.checkpoints.folder import reporting, round_folder, rounds_in
 from fedmeld.checkpoints.schema import Metadata
 from fedmeld.checkpoints.snapshot import METADATA, MODEL, Snapshot, guarantees, spent_from_json, unsealed
 from fedmeld.errors import DamagedCheckpointError, ModelError
-from fedmeld.files.models import SAFETENSORS
+from fedmeld.files.disk import Spool
+from fedmeld.files.models import open_model
 from fedmeld.models.tensors import FLOAT64, Array, Tensor, read_range
 from fedmeld.privacy.spent import Spent, most_spent
 
@@ -39,7 +40,7 @@ def _matches(run: Path, given: list[Array]) -> Iterator[tuple[float, int, dict[s
     for place in (run, *run.glob("replaced-*")):
         for round in rounds_in(place):
             with suppress(DamagedCheckpointError, ModelError):
-                saved = _glimpses(SAFETENSORS.read(round_folder(place, round) / MODEL).values())
+                saved = _glimpses(open_model(round_folder(place, round) / MODEL, Spool()).flat.tensors)
                 if math.isfinite(distance := _distance(given, saved)):
                     yield distance, round, unsealed(round_folder(place, round) / METADATA, Metadata)
 

@@ -26,7 +26,7 @@ from fedmeld.strategy import Strategy
 
 FORMAT = 2
 MODEL, STATE, METADATA = "model.safetensors", "state.safetensors", "metadata.json"
-_LARGEST_JSON_BYTES = 64 * 1024 * 1024
+LARGEST_JSON_BYTES = 64 * 1024 * 1024
 
 
 @dataclass(frozen=True)
@@ -95,7 +95,7 @@ def sealed(content: dict[str, Any]) -> bytes:
 def unsealed(path: Path, schema: type[Schema] | None = None) -> dict[str, Any]:
     try:
         with path.open("rb") as file:
-            content: dict[str, Any] = json.loads(file.read(_LARGEST_JSON_BYTES))
+            content: dict[str, Any] = json.loads(file.read(LARGEST_JSON_BYTES))
         whole = content.pop("crc32") == zlib.crc32(json.dumps(content).encode())
     except FileNotFoundError:
         raise DamagedCheckpointError(f"{path} is missing") from None

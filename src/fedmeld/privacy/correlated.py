@@ -73,6 +73,8 @@ class Correlated(Gaussian):
             raise RoundError("Another server of this run has meanwhile released a round with some of these clients.")
         # The run keeps its matrix and multiplier, since another machine's searches may end a little elsewhere.
         blt, multiplier, releases, before = spent.series or Series(best_blt(*self.limits), self.multiplier, 0, {})
+        if self.participations * self.separation >= self.rounds:  # b alone then keeps a client within k
+            before = {key: turn for key, turn in before.items() if releases - turn[0] < self.separation}
         keys = map(_hashed, clients if self.needs_names else ())
         turns = {**before, **{key: (releases, before.get(key, (0, 0))[1] + 1) for key in keys}}
         paid = spent if spent.series else spent.plus(multiplier, 1.0)

@@ -80,7 +80,7 @@ class _Stream:
         try:
             with computing(one.rows):
                 cohort = self._filtered(one)
-                terms = self.rule.terms(cohort, self.rule_context)
+                terms = self.rule.terms(cohort, self.rule_context) if len(cohort) else np.zeros(0)
                 if any(entry.name in context.rejected for context in self.contexts):
                     return
                 coefficient = float(cohort.shares(terms).sum())
