@@ -36,8 +36,8 @@ def run(fedmeld, tmp_path, rng):
         server.annotate(evaluation={"loss": 1 / (round + 1)})
     code, printed, _ = fedmeld("report", "run")
     assert (code, printed.splitlines()[0]) == (0, "2 clients need a look.")
-    assert "rejected in 6 of 6 rounds" in printed
-    assert "rome sends updates" in printed
+    assert "since round 1, its updates are rejected: tensor" in printed
+    assert "rome: since round 1, its updates are" in printed
     return tmp_path / "run" / "report"
 
 
@@ -95,7 +95,7 @@ def test_the_pages_in_a_browser(comparison, run):
 @pytest.mark.parametrize(
     ("settings", "headline"),
     [
-        ({"clients": 4, "strategy": "attention, mean", "attack": "label_flip", "rounds": 20}, "1 client needs a look"),
+        ({"clients": 4, "strategy": "median", "attack": "sign_flip", "rounds": 8}, "1 client needs a look"),
         ({"clients": 10, "attack": "ipm(8)", "rounds": 8}, "The model is not learning, and 2 clients need a look"),
         ({"clients": 10, "partition": "dirichlet", "rounds": 8}, "No client stands out"),
     ],

@@ -1,6 +1,7 @@
 """What a run's folder says, read without its strategy's code."""
 
 import math
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ from fedmeld.checkpoints.history import read_history
 from fedmeld.checkpoints.snapshot import guarantees, spent_from_json, verified_metadata
 from fedmeld.privacy import accounting
 from fedmeld.privacy.mechanism import described
+from fedmeld.round.evidence import Evidence
 
 
 def overview(folder: Path) -> dict[str, Any]:
@@ -26,4 +28,5 @@ def overview(folder: Path) -> dict[str, Any]:
         releases = sum(ledger.values()) + (series.releases - 1 if series else 0)
         privacy |= {"delta": delta, "releases": releases, "summary": described(epsilon, delta, guaranteed)}
     shown = {name: metadata[name] for name in ("format", "round", "time", "parameters", "strategy")}
-    return shown | {"checkpoints": rounds, "privacy": privacy, "history": history}
+    suspects = {name: asdict(suspect) for name, suspect in Evidence(history).suspects.items()}
+    return shown | {"checkpoints": rounds, "privacy": privacy, "suspects": suspects, "history": history}

@@ -15,6 +15,11 @@ _Rounds = Annotated[int, Field(ge=0, le=MOST_ROUNDS)]
 _Natural = Annotated[int, Field(ge=0)]
 _Pair = Annotated[list[str], Field(min_length=2, max_length=2)]
 _Clients = Annotated[int, Field(ge=1, lt=2**63)]
+_Cosine = Annotated[float, Field(ge=-1, le=1)]
+_Signs = Annotated[
+    tuple[NotNegative, NotNegative, _Cosine, _Cosine, _Cosine, Annotated[str, Field(pattern="^[0-9a-f]{16}$")]],
+    Field(strict=False),  # JSON has only lists
+]
 
 
 class Schema(BaseModel):
@@ -160,3 +165,6 @@ class RoundRecord(Schema):
     influence: dict[str, Fraction] = {}
     norms: dict[str, NotNegative] = {}
     seconds: NotNegative = 0
+    silent: list[str] = []
+    signs: dict[str, _Signs] = {}
+    lifted: list[str] = []

@@ -1,12 +1,14 @@
 """A history made ready to show: each round's measures, and clients × rounds."""
 
 import math
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import asdict
 from statistics import fmean, median
 from typing import Any
 
 from fedmeld.checkpoints.history import Record
+from fedmeld.round.evidence import Evidence, Suspect
 
 MOST_CLIENTS, MOST_COLUMNS = 60, 100
 
@@ -25,7 +27,6 @@ def timeline(history: Sequence[Record]) -> dict[str, Any]:
     """
     step = max(math.ceil(len(history) / MOST_COLUMNS), 1)
     seen: dict[str, dict[str, dict[int, list[float]]]] = defaultdict(lambda: defaultdict(lambda: defaultdict(list)))
-    reasons: dict[str, Counter[str]] = defaultdict(Counter)
     for place, record in enumerate(history):
         influence, norms, rejected = (record.get(key, {}) for key in ("influence", "norms", "rejected"))
         usual = median(norms.values()) if norms else 0
@@ -35,12 +36,12 @@ def timeline(history: Sequence[Record]) -> dict[str, Any]:
             seen[name]["influence"][place // step].append(share * len(influence))
             if usual and name in norms:
                 seen[name]["norm"][place // step].append(min(norms[name] / usual, 1e300))
-        for name, reason in rejected.items():
-            reasons[name][reason] += 1
 
-    columns = range(math.ceil(len(history) / step))
-    clients = [_summary(name, series, reasons[name]) for name, series in seen.items()]
-    shown = sorted(clients, key=lambda client: -client["oddness"])[:MOST_CLIENTS]
+    columns, suspects = range(math.ceil(len(history) / step)), Evidence(history).suspects
+    clients = [
+        _summary(name, seen[name], suspects.get(name)) for name in dict.fromkeys([*seen, *suspects])
+    ]
+    shown = sorted(clients, key=lambda client: (not client["suspect"], -client["oddness"]))[:MOST_CLIENTS]
     for client in shown:
         series = seen[client["name"]]
         client["series"] = {
@@ -55,7 +56,7 @@ def timeline(history: Sequence[Record]) -> dict[str, Any]:
     }
 
 
-def _summary(name: str, series: dict[str, dict[int, list[float]]], reasons: Counter[str]) -> dict[str, Any]:
+def _summary(name: str, series: dict[str, dict[int, list[float]]], suspect: Suspect | None) -> dict[str, Any]:
     influence, norm, rejected = (
         [value for values in series[key].values() for value in values] for key in ("influence", "norm", "rejected")
     )
@@ -63,10 +64,9 @@ def _summary(name: str, series: dict[str, dict[int, list[float]]], reasons: Coun
     length = abs(math.log10(max(usual_norm, 1e-3))) if usual_norm is not None else 0
     return {
         "name": name,
-        "replies": len(rejected),
+        "suspect": suspect and asdict(suspect),
         "rejections": int(sum(rejected)),
-        "reason": reasons.most_common(1)[0][0] if reasons else None,
         "influence": usual_influence,
         "norm": usual_norm,
-        "oddness": 4 * fmean(rejected) + length + max(1 - (usual_influence or 0), 0),
+        "oddness": 4 * fmean(rejected or [0]) + length + max(1 - (usual_influence or 0), 0),
     }

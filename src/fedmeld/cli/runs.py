@@ -10,6 +10,7 @@ from fedmeld.cli.console import print_json, print_table, say
 
 def show_run(folder: Path, last: int, as_json: bool) -> None:
     from fedmeld.checkpoints.overview import overview
+    from fedmeld.round.evidence import Suspect
 
     run = overview(folder)
     if as_json:
@@ -21,6 +22,8 @@ def show_run(folder: Path, last: int, as_json: bool) -> None:
     say(f"checkpoints  {len(run['checkpoints'])}, from round {run['checkpoints'][0]} to {run['checkpoints'][-1]}")
     if spent := run["privacy"]:
         say(f"privacy      {spent['summary']}, over {spent['releases']} releases")
+    for name, suspect in run["suspects"].items():
+        say(f"suspect      {name}: {Suspect(**suspect)}")
     if records := run["history"][-last:] if last else []:
         say("")
         _print_rounds(records)

@@ -17,6 +17,7 @@ from fedmeld.flower.nodes import Nodes, lacks_base
 from fedmeld.flower.replies import Reply, loss_in
 from fedmeld.models.containers import Flat, rebuild
 from fedmeld.models.tensors import read_whole
+from fedmeld.round.evidence import news
 from fedmeld.round.release import summary
 from fedmeld.round.update import Update
 from fedmeld.server.server import Proposal, Server
@@ -263,6 +264,7 @@ class Run:
         assert self.server
         notes: dict[str, Any] = {"nodes": nodes.names.unsaved} if proposal and nodes.names.unsaved else {}
         notes = privacy.withhold(notes, {})
+        suspects = self.server.suspects
         record = self.server.commit(
             proposal, None if ours else decode(model), keeps_privacy=self.keeps_privacy, **notes
         )
@@ -278,6 +280,8 @@ class Run:
         line = summary(record) if proposal else f"round {self.round}: aggregated by the subclass"
         line = "; ".join(filter(None, (line, privacy.describe(self.server.would_be_epsilon()))))
         (logger.warning if record.get("rejected") else logger.info)(line)
+        for line in news(suspects, self.server.suspects):
+            logger.warning(line)
 
     def _skip(self) -> None:
         cause = self._cause

@@ -1,6 +1,7 @@
 """The report's four kinds of chart."""
 
 import math
+from bisect import bisect
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -60,8 +61,10 @@ def line_key(style: int, label: str) -> Figure:
     return Figure(label, 26 + _margin([label]), 18, [sample, text(26, 9, label, most=_MOST_LETTERS)])
 
 
-def _swatch(colour: str, label: str) -> Figure:
-    return Figure(label, 12 + _margin([label]), 18, [box(0, 3, 12, 12, colour), text(17, 9, label, most=_MOST_LETTERS)])
+def _swatch(colour: str, label: str, **style: object) -> Figure:
+    return Figure(
+        label, 12 + _margin([label]), 18, [box(1, 3, 12, 12, colour, **style), text(17, 9, label, most=_MOST_LETTERS)]
+    )
 
 
 def curves(title: str, lines: Sequence[Line], shown: Format, span: tuple[float, float] | None = None) -> Figure:
@@ -148,14 +151,15 @@ def label_mix(counts: Mapping[str, Sequence[int]], classes: Sequence[str]) -> tu
 
 
 def client_rounds(timeline: Mapping[str, Any], kind: str, marked: Sequence[str] = ()) -> tuple[Figure, list[Figure]]:
-    """Clients × rounds of "influence" or "norm", with rejections in red, and the key. `marked` are known attackers."""
+    """Clients × rounds of "influence" or "norm", and the key. Suspects are framed, and `marked` are known attackers."""
     clients, rounds, scale = timeline["clients"], timeline["rounds"], _SCALES[kind]
     labels = [client["name"] + " (attacker)" * (client["name"] in marked) for client in clients]
     left, row_height, cell = max(_margin(labels), 52), 16, min(560 / len(rounds), 28)
     right, shapes = left + cell * len(rounds), defaultdict[str, list[str]](list)
-    parts = [box(left, 0, right - left, row_height * len(clients), _ABSENT)]
+    parts, frames = [box(left, 0, right - left, row_height * len(clients), _ABSENT)], []
     for row, (client, label) in enumerate(zip(clients, labels, strict=True)):
-        y, weight = row * row_height, 700 if client["name"] in marked else 400
+        suspect = client.get("suspect")  # a comparison in format 1 has none
+        y, weight = row * row_height, 700 if suspect or client["name"] in marked else 400
         parts.append(text(left - 8, y + 8, label, "end", _MOST_LETTERS, font_size=11, font_weight=weight))
         for column, (value, rejected) in enumerate(
             zip(client["series"][kind], client["series"]["rejected"], strict=True)
@@ -166,14 +170,19 @@ def client_rounds(timeline: Mapping[str, Any], kind: str, marked: Sequence[str] 
                 shapes[_REJECTED if rejected else shade].append(shape)
         note = "" if client[kind] is None else f"{client[kind]:.2g}×"
         note += f"{', ' * bool(note)}rejected {client['rejections']}×" * bool(client["rejections"])
-        parts.append(text(right + 8, y + 8, note, fill=_REJECTED if client["rejections"] else MUTED, font_size=11))
-    parts += [element("path", d="".join(drawn), fill=colour) for colour, drawn in shapes.items()]
+        if suspect:
+            start = left + cell * max(bisect(rounds, suspect["since"]) - 1, 0)
+            frames.append(box(start, y + 1, right - start, 14, "none", stroke=INK, stroke_width=1.5))
+            note = f"{suspect['kind']} since round {suspect['since']}"
+        parts.append(text(right + 8, y + 8, note, fill=INK if suspect else MUTED, font_size=11, font_weight=weight))
+    parts += [element("path", d="".join(drawn), fill=colour) for colour, drawn in shapes.items()] + frames
     bottom = row_height * len(clients)
     for column in range(0, len(rounds), math.ceil(44 / cell)):
         parts.append(text(left + (column + 0.5) * cell, bottom + 10, str(rounds[column]), "middle", fill=MUTED))
     parts.append(text(left - 12, bottom + 10, "round", "end", fill=MUTED))
     key = [_swatch(_REJECTED, "rejected"), *(_swatch(colour, words) for _, colour, words in scale)]
-    return Figure(f"Clients' {kind} by round", right + 130, bottom + 20, parts), [
+    return Figure(f"Clients' {kind} by round", right + 170, bottom + 20, parts), [
         *key,
         _swatch(_ABSENT, "took no part"),
+        *[_swatch("none", "suspect", stroke=INK, stroke_width=1.5)] * bool(frames),
     ]

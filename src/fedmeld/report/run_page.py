@@ -9,15 +9,14 @@ from typing import Any
 from fedmeld.checkpoints.overview import overview
 from fedmeld.checkpoints.snapshot import unsealed
 from fedmeld.checkpoints.timeline import measures, timeline
-from fedmeld.errors import StrategyError
 from fedmeld.report import charts
 from fedmeld.report.files import PAGE, Verdict, as_csv, page, write_all
 from fedmeld.report.svg import sheet
+from fedmeld.round.evidence import Suspect
 from fedmeld.simulation.store import SIMULATION
-from fedmeld.strategy import Strategy
 
 _MOST_CURVES = 12
-_MOST_FINDINGS = 8
+_MOST_FINDINGS = 20
 
 
 def write_run(folder: Path, output: Path) -> tuple[Path, Verdict]:
@@ -62,32 +61,8 @@ def write_run(folder: Path, output: Path) -> tuple[Path, Verdict]:
     return write_all(output, texts, figures | ({"curves": sheet("Curves", curves, 1030)} if curves else {})), verdict
 
 
-def _finding(client: dict[str, Any], by_influence: bool) -> str | None:
-    name, norm, influence = f"Client {client['name']}", client["norm"], client["influence"]
-    if client["rejections"]:
-        return f"{name} was rejected in {client['rejections']} of {client['replies']} rounds: {client['reason']}."
-    if norm is not None and norm > 3:
-        return f"{name} sends updates {norm:.3g} times as long as the median."
-    if norm is not None and norm < 0.01:
-        return f"{name} hardly changes the model: its updates are {norm:.2g} times as long as the median."
-    if by_influence and influence is not None and influence < 0.2 and client["replies"] >= 3:
-        return f"{name} has only {influence:.2g} times an even share of the result."
-    return None
-
-
-def _judges(text: str) -> bool:
-    """Whether influence says anything of a client's conduct. A plain mean's shares are only the clients' sizes."""
-    try:
-        strategy = Strategy.parse(text)
-    except StrategyError:  # it has a step of the user's
-        return True
-    return strategy.defends or bool(strategy.needs("validate"))
-
-
 def _verdict(run: dict[str, Any], clients: Sequence[dict[str, Any]], latest: dict[str, float]) -> Verdict:
-    judges = _judges(run["strategy"])
-    ranked = sorted(clients, key=lambda client: -client["oddness"])
-    findings = list(filter(None, (_finding(client, judges) for client in ranked)))
+    findings = [f"Client {name}: {Suspect(**suspect)}." for name, suspect in run["suspects"].items()]
     if findings:
         headline = f"{len(findings)} client{'s need' if len(findings) > 1 else ' needs'} a look"
     else:

@@ -20,6 +20,7 @@ from fedmeld.models.tensors import Array, Moved, Tensor, read_range
 from fedmeld.round import checks, facts
 from fedmeld.round.checks import CHECKS, COMPARISONS, Entry, Measured
 from fedmeld.round.setting import Setting
+from fedmeld.round.signs import Sampled
 from fedmeld.round.update import Update
 
 AT_HAND = list, tuple, deque, ValuesView, set
@@ -67,6 +68,8 @@ class Intake:
         """`rejected` are clients who are already known to have no update, with the reasons."""
         self.setting, self.policy = setting, policy
         self._rejected = dict(rejected or {})
+        self.sampled: Sampled | None = None
+        """If set, it takes a sample of each update that passes the checks."""
         self._repeated: dict[str, str] = {}
         self._scores: dict[str, float] = {}
         self._replied: dict[str, None] = {}
@@ -140,6 +143,8 @@ class Intake:
             self._scores.update((entry.name, setting.validate(entry.tensors)) for entry in entries)
             unscored = [row for row, entry in enumerate(entries) if not math.isfinite(self._scores[entry.name])]
             leave_out(dict.fromkeys(unscored, "its validation score is not finite"), BadValuesError)
+        if self.sampled and norms is not None:
+            self.sampled.add(entries, norms)
         size = len(self._replied if setting.invited is None else setting.invited)
         return Admitted(
             entries, rows, centre, norms, self._scores, self._rejected, self._repeated, self._replied.keys(), size

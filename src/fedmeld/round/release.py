@@ -1,5 +1,6 @@
 """What may be told of a round. Logs, histories, commands and Flower see an outcome only through `release`."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import Any
@@ -10,6 +11,7 @@ from fedmeld.kernels.threads import single_blas_thread
 from fedmeld.round.metrics import averaged
 from fedmeld.round.outcome import Outcome
 from fedmeld.round.setting import Setting
+from fedmeld.round.signs import Sampled, Signs
 from fedmeld.strategy import Strategy
 
 type Record = dict[str, Any]
@@ -36,6 +38,10 @@ class Report:
     """The new model's validation score, if the server has `validate`."""
     timings: dict[str, float] = field(default_factory=dict)
     """Seconds spent to "merge", to "checkpoint" and in "total"."""
+    silent: list[str] | None = None
+    """Those who were invited and sent no update. None if nobody was invited by name."""
+    signs: dict[str, Signs] = field(default_factory=dict, repr=False)
+    """The figures on each update from which `Server.suspects` follows."""
 
     def record(self, strategy: Strategy) -> Record:
         """The part that may be logged and saved. Under privacy it tells nothing of who took part."""
@@ -43,15 +49,19 @@ class Report:
         record: Record = {"round": self.round, "time": time, "metrics": self.metrics}
         record |= {} if self.score is None else {"score": self.score}
         clients = {"accepted": self.accepted, "rejected": self.rejected, "f": self.f, "influence": self.influence}
+        clients |= {"signs": {name: list(signs) for name, signs in self.signs.items()}}
+        clients |= {} if self.silent is None else {"silent": self.silent}
         return record | strategy.privacy.withhold(clients | {"norms": self.norms, "seconds": self.timings["merge"]}, {})
 
 
-def release(setting: Setting, outcome: Outcome) -> Report:
+def release(setting: Setting, outcome: Outcome, sampled: Sampled | None = None, absent: Collection[str] = ()) -> Report:
     """The report for whoever runs the round, who knows the clients. Its `record` is the part for anyone else."""
     privacy, accepted = setting.strategy.privacy, list(outcome.weights)
     with np.errstate(all="ignore"), single_blas_thread():
         # The true shares would tell whose delta was clipped, and by how much.
         shares = privacy.withhold(outcome.shares, dict.fromkeys(accepted, 1.0).copy)()
+        signs = sampled.signs(setting.convicted, (setting.seed, setting.number)) if sampled else {}
+    unheard = set(setting.invited or ()).difference(accepted, outcome.rejected).union(absent)
     total = sum(map(abs, shares.values())) or 1.0
     return Report(
         round=setting.number + 1,
@@ -61,6 +71,8 @@ def release(setting: Setting, outcome: Outcome) -> Report:
         norms=privacy.withhold(outcome.norms, {}),
         f=outcome.f,
         metrics=averaged(outcome.metrics, outcome.weights) if privacy.releases_metrics else {},
+        silent=None if setting.invited is None else sorted(unheard.difference(signs)),
+        signs=signs,
     )
 
 

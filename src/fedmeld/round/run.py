@@ -30,7 +30,7 @@ def run(setting: Setting, admitted: Admitted, sink: Sink | None = None) -> Outco
     contexts = setting.contexts(scores=admitted.scores, extras=extras, trusted=_trusted(setting, admitted))
     setting.close(contexts, admitted.replied, admitted.size)
     require_updates(setting, len(entries), admitted, contexts)
-    tolerance, cohort = Tolerance(strategy, admitted.size), admitted.cohort(setting)
+    tolerance, cohort = Tolerance(strategy, admitted.size, setting.min_updates), admitted.cohort(setting)
     names = cohort.names
     with computing(admitted.rows):
         for step, context in zip(strategy.steps, contexts, strict=True):

@@ -1,8 +1,8 @@
 """What is fixed before a round's updates are read."""
 
 import math
-from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -41,6 +41,7 @@ class Setting:
     validate: Callable[[Sequence[Tensor]], float] | None = None
     own_score: float = 0.0
     trusted: Sequence[Tensor] | None = None
+    convicted: Mapping[str, str] = field(default_factory=dict)
     passes: Passes[Any] = COMPILED
     rank: Rank = None
 
@@ -78,7 +79,8 @@ class Setting:
             Context(
                 self.number, dict(states[place]) if states else {}, sampling_rate=strategy.sampling_rate,
                 own_score=self.own_score, population=self.population, available=self.available,
-                defended=strategy.defends, remembers=self.remembers, seed=(self.seed, self.number, place), **known,
+                defended=strategy.defends, remembers=self.remembers, seed=(self.seed, self.number, place),
+                convicted=self.convicted, **known,
             )
             for place in range(len(strategy.steps))
         ]  # fmt: skip

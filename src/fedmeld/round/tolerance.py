@@ -16,8 +16,9 @@ Counts = tuple[int | None, ...]
 class Tolerance:
     """How many bad clients each filter and the rule must allow for, in their order, in one round."""
 
-    def __init__(self, strategy: Strategy, size: int) -> None:
+    def __init__(self, strategy: Strategy, size: int, min_updates: int) -> None:
         self.rule, self.size, self.missing = strategy.rule, size, size
+        self.strategy, self.min_updates = strategy, min_updates
         self.counts = iter(plan(strategy, max(size, 1)))
         self.settled: list[int | None] = []
 
@@ -27,6 +28,11 @@ class Tolerance:
         if (count := next(self.counts)) is not None:
             context.f = count = _settled(step, count, len(cohort), self.missing)
         self.settled.append(count)
+        if context.convicted:
+            counts = plan(self.strategy, max(self.size, 1))
+            allowed = min((f for f in counts if f is not None), default=0) - self.missing
+            spare = max(len(cohort) - _clients_needed(self.strategy, counts), allowed)
+            context.droppable = max(min(spare, len(cohort) - self.min_updates), 0)
 
     def withstood(self, count: int) -> int:
         """By the whole chain, whose rule got that many updates."""

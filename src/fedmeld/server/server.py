@@ -16,7 +16,7 @@ from fedmeld.checkpoints.keep import Keep
 from fedmeld.checkpoints.resume import restore
 from fedmeld.checkpoints.snapshot import Settings, Snapshot
 from fedmeld.checkpoints.writer import Writer
-from fedmeld.errors import InvalidValueError, ModelError, RoundError, StrategyError, warn
+from fedmeld.errors import InvalidValueError, ModelError, RoundError, StrategyError, listing, warn
 from fedmeld.models.containers import Flat, Model
 from fedmeld.models.layout import Layout
 from fedmeld.models.naming import Patterns, listed
@@ -24,12 +24,14 @@ from fedmeld.models.roles import Declared
 from fedmeld.models.tensors import Tensor, same_values
 from fedmeld.privacy.mechanism import Books
 from fedmeld.privacy.spent import Spent
+from fedmeld.round.evidence import Evidence, Suspect, news
 from fedmeld.round.instructions import Instructions
 from fedmeld.round.intake import AT_HAND, Intake
 from fedmeld.round.outcome import Outcome
 from fedmeld.round.release import Report, release, summary
 from fedmeld.round.run import run
 from fedmeld.round.setting import Setting
+from fedmeld.round.signs import Sampled
 from fedmeld.round.stream import is_checked_alone, run_stream
 from fedmeld.round.update import Update, Wire
 from fedmeld.server.callables import Callables
@@ -145,6 +147,7 @@ class Server:
     ) -> None:
         self._now = replace(snapshot, states=checked_states(snapshot.strategy, snapshot.states))
         self._history, self._account, self._callables, self._writer = history, account, callables, writer
+        self._evidence = Evidence(history.records())
         self._invitation: Invitation | None = None
         self._skipped: Invitation | None = None
         """A secret draw stands until it is released, or skipping would be a way to choose among draws."""
@@ -227,6 +230,19 @@ class Server:
     def last_record(self) -> Record | None:
         return self._history.last()
 
+    @property
+    def suspects(self) -> dict[str, Suspect]:
+        """The clients against whom there is evidence, with why and since which round. Empty under privacy."""
+        return dict(self._evidence.suspects)
+
+    def lift(self, client: str) -> None:
+        """End a client's ban, and forget the evidence against it so far. This is saved with the last round."""
+        if (name := str(client)) not in self.suspects:
+            raise InvalidValueError(
+                f"{name!r:.80} is no suspect. The suspects are: {listing(self.suspects) or 'none'}."
+            )
+        self.annotate(lifted=[*(self.last_record or {}).get("lifted", ()), name])
+
     def epsilon(self, delta: float | None = None) -> float:
         """The privacy spent so far at this δ, by default the strategy's. Infinite without secret noise."""
         return self.strategy.privacy.epsilon(self._account.spent(), delta)
@@ -282,14 +298,17 @@ class Server:
         elif self._writer:
             self._writer.annotate(self._now, self._history, record)
         self._history.append(record)
+        self._evidence.add(record)
 
     def step(self, updates: Updates) -> Report:
         """Run one round on a list or generator of updates. If it raises, the model has not changed."""
-        proposal = self.propose(updates)
+        proposal, suspects = self.propose(updates), self.suspects
         record = self.commit(proposal)
         level = logging.WARNING if record.get("rejected") else logging.INFO
         if logger.isEnabledFor(level):
             logger.log(level, summary(record))
+        for line in news(suspects, self.suspects):
+            logger.warning(line)
         return proposal.report
 
     def propose(self, updates: Updates, rejected: Mapping[str, str] | None = None) -> Proposal:
@@ -301,11 +320,13 @@ class Server:
         privacy, books = self.strategy.privacy, Books(self._account.spent(), self._pay, self._account.secrets)
         privacy.check_budget(books.spent, self._is_drawn())
         absent = {str(name): str(reason) for name, reason in (rejected or {}).items()}
-        setting, outcome = self._run(updates, books, absent)
+        sampled = privacy.withhold(Sampled(self.layout.trained, self._now.tensors), None)
+        setting, outcome = self._run(updates, books, absent, sampled)
         if not books.paid:  # the rule drew no noise
             self._spend(privacy.voided)
         states, merging = checked_states(self.strategy, outcome.states), time.perf_counter() - began
-        report = replace(release(setting, outcome), score=self._callables.finite_score(self._now, outcome.tensors))
+        report = release(setting, outcome, sampled, absent)
+        report = replace(report, score=self._callables.finite_score(self._now, outcome.tensors))
         self._caution(outcome.size)
         report.timings.update(merge=merging, total=time.perf_counter() - began)
         following = replace(
@@ -338,6 +359,7 @@ class Server:
         if self._writer:
             self._writer.write(following, self._history, record)
         self._history.append(record)
+        self._evidence.add(record)
         self._now, self._invitation, self._skipped, self._score = following, None, None, report.score
         report.timings["checkpoint"] = time.perf_counter() - began
         report.timings["total"] += report.timings["checkpoint"]
@@ -388,17 +410,20 @@ class Server:
         self._invitation = invitation
         return invitation
 
-    def _run(self, updates: Updates, books: Books, absent: Mapping[str, str] | None = None) -> tuple[Setting, Outcome]:
+    def _run(
+        self, updates: Updates, books: Books, absent: Mapping[str, str] | None = None, sampled: Sampled | None = None
+    ) -> tuple[Setting, Outcome]:
         if isinstance(updates, Update | Mapping | str | bytes) or not isinstance(updates, Iterable):
             raise InvalidValueError(f"A round takes a list of updates, not one {type(updates).__name__}.")
         known = self._callables.known(self._now, self._score) | (self._invitation.known() if self._invitation else {})
         setting, at_hand = (
-            setting_after(self._now, books=books, absent=absent or (), **known),
+            setting_after(self._now, books=books, convicted=self._evidence.convicted, absent=absent or (), **known),
             isinstance(updates, AT_HAND),
         )
         if self.strategy.privacy.needs_names and not self._invitation:
             updates = list(map(_named, updates)) if at_hand else map(_named, updates)
         intake = Intake(setting, rejected=absent)
+        intake.sampled = sampled
         if is_checked_alone(setting) or (setting.streams and not at_hand):
             return setting, run_stream(setting, intake, updates)
         return setting, run(setting, intake.admit(updates))

@@ -6,6 +6,7 @@ from importlib.util import find_spec
 
 from fedmeld.checkpoints.history import Record
 from fedmeld.models.containers import Model
+from fedmeld.round.evidence import Suspect
 from fedmeld.server.server import Server
 
 
@@ -36,6 +37,11 @@ class Run:
     def history(self) -> list[Record]:
         """One record for each round. Those of evaluated rounds also hold the scores of `final`."""
         return [record | record.get("evaluation", {}) for record in self.server.history]
+
+    @property
+    def suspects(self) -> dict[str, Suspect]:
+        """The clients against whom the server found evidence. It is not told who the attackers are."""
+        return self.server.suspects
 
     @property
     def model(self) -> Model:

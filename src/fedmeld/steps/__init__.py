@@ -2,6 +2,7 @@
 
 from fedmeld.steps import (  # noqa: F401
     averages,
+    ban,
     clients,
     clipping,
     coordinate,

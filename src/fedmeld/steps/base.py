@@ -81,6 +81,10 @@ class Context:
     """The clients that the round was selected from."""
     defended: bool = False
     """Whether any step of the strategy is a defence."""
+    convicted: Mapping[str, str] = field(default_factory=dict)
+    """The clients against whom the server holds strong evidence, with what it is."""
+    droppable: int = 0
+    """If any are convicted, how many updates this step may leave out and still let the round finish."""
     rejected: dict[str, str] = field(default_factory=dict)
     remembers: bool = True
     """Whether the state will be kept. In `aggregate` it is not."""
