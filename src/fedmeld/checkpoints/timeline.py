@@ -38,9 +38,7 @@ def timeline(history: Sequence[Record]) -> dict[str, Any]:
                 seen[name]["norm"][place // step].append(min(norms[name] / usual, 1e300))
 
     columns, suspects = range(math.ceil(len(history) / step)), Evidence(history).suspects
-    clients = [
-        _summary(name, seen[name], suspects.get(name)) for name in dict.fromkeys([*seen, *suspects])
-    ]
+    clients = [_summary(name, seen[name], suspects.get(name)) for name in dict.fromkeys([*seen, *suspects])]
     shown = sorted(clients, key=lambda client: (not client["suspect"], -client["oddness"]))[:MOST_CLIENTS]
     for client in shown:
         series = seen[client["name"]]
