@@ -120,6 +120,12 @@ def test_an_index_cannot_lead_astray(shard, message):
         fm.aggregate(sites)
 
 
+def test_an_empty_config_is_not_taken_for_none():
+    sites = [folder("site", 1, **{"tokenizer_config.json": ""})]
+    with pytest.raises(fm.ModelError, match=r"site.*tokenizer_config\.json is empty"):
+        fm.aggregate(sites, output="out")
+
+
 def test_links_may_lead_into_the_hub_cache_but_not_to_other_files():
     snapshot = Path(folder("hub/models--a--b/snapshots/123", 4))
     Path("hub/models--a--b/blobs").mkdir()

@@ -79,6 +79,8 @@ def _read(folder: Path | None, name: str, subject: str) -> bytes:
         return b""
     try:
         file = member(folder, name)
+        if not file.size and name.endswith(".json"):
+            raise ModelError(f"{name} is empty")
         if file.size > _MOST_BYTES:
             raise ModelError(f"{name} is over the limit of {size_text(_MOST_BYTES)}")
         return file.bytes(0, file.size)
