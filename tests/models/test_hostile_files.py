@@ -63,6 +63,7 @@ CLAIMS = {
     "deep.pt": (entries(b"K\1)" + b"\x85" * 50_000 + b"s"), "nested too deeply"),
     "keys.pt": (entries((EXPONENTIAL + b"K\1s") * 2), "neither names nor numbers"),
     "cycle.pt": (entries(b"q\0(K\1h\0K\2h\0u"), "more than the limit"),
+    "wide.pt": (entries(b"K\1(" + b"}" * 2000 + b"ts"), "more than the limit of 1,000"),
     "memo.pt": (entries(b"r\xff\xff\xff\xff"), "no tensor"),
     "beyond.pt": (lambda: with_pickle(lambda p: p.replace(b"K\x00K\x02\x85", b"K\x01K\x02\x85")), "lacks the values"),
     "shape.pt": (lambda: with_pickle(lambda p: p.replace(b"K\x02\x85", EXPONENTIAL + b"\x85")), "impossible shape"),

@@ -88,6 +88,8 @@ class Checkpoint:
 
     def resolved(self, value: Any, name: str = "array", carried: bool = False) -> Any:
         """With real tensors: on disk, or in memory if they are `carried` beside the model. Refuses other objects."""
+        self._count += not carried or isinstance(value, Saved)
+        check_count(self._count)
         if isinstance(value, dict):
             if pickles.OPAQUE in value:
                 raise ModelError(f"{name!r:.80} has keys that are neither names nor numbers")
@@ -103,8 +105,6 @@ class Checkpoint:
             )
         if not isinstance(value, Saved):
             return value
-        self._count += 1
-        check_count(self._count)
         if value.flaw:
             raise value.flaw(f"tensor {name!r:.80}")
         self._claimed += math.prod(value.shape) * value.dtype.itemsize
