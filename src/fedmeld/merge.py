@@ -207,6 +207,8 @@ class _Merge:
 
     def _try(self, agreed: Agreement, sink: Sink | None, careful: bool) -> tuple[Setting, Outcome]:
         (strategy, names, weights, _, seed, rank, _), layout = self.request, agreed.layout
+        if self.base is not None:
+            strategy.check_roles(self.base, self.request.declared, layout.roles)
         if layout.buffers.size:
             strategy.privacy.check_statistics(layout.names[layout.buffers.indices[0]])
         if layout.roles.pairs:

@@ -143,7 +143,6 @@ def test_what_may_be_a_variance_is_refused_until_declared(strategy):
     assert named(model, "trained", strategy, trained=["2"]) == named(model, "trained", "median") == {"0", "1", "2"}
 
 
-@pytest.mark.xfail(reason="aggregate does not call Strategy.check_roles", strict=True)
 def test_a_single_merge_refuses_it_too():
     base = [np.ones((2, 3)), np.zeros(3), np.ones(3)]
     sent = [np.ones((2, 3)), np.array([-1, 0, 1.0]), np.array([0.1, 0.2, 0.3])]
@@ -151,7 +150,6 @@ def test_a_single_merge_refuses_it_too():
         fm.aggregate([sent], "sgd(lr=3)", base=base)
 
 
-@pytest.mark.xfail(reason="aggregate reads the first client's values, and not the base's", strict=True)
 def test_one_client_cannot_hide_a_variance():
     def model(variance):
         return [np.ones((2, 3)), np.ones(3), np.zeros(3), np.zeros(3), np.full(3, variance)]
@@ -249,7 +247,6 @@ def test_inspect_takes_patterns_and_gives_json(fedmeld, saved):
     assert (found["d"], found["tensors"][6]["tied_to"]) == (4, "0.weight")
 
 
-@pytest.mark.xfail(reason="the torch reader refuses what is no tensor", strict=True)
 def test_inspect_lists_what_is_carried(fedmeld):
     torch.save({"w": torch.ones(2), "_extra_state": "v2"}, "m.pt")
     assert ["_extra_state", "carried"] in map(str.split, fedmeld("inspect", "m.pt")[1].splitlines())

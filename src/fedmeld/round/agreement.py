@@ -12,6 +12,7 @@ from fedmeld.models.dtypes import majority_dtypes
 from fedmeld.models.layout import Layout
 from fedmeld.models.naming import matching, plain_names
 from fedmeld.models.roles import Declared, Roles, roles_of
+from fedmeld.models.statistics import statistics_of
 from fedmeld.models.tensors import Tensor, same_values
 
 _SEARCHED_FOR_MASKS = 3
@@ -69,6 +70,12 @@ def agreement(
                 sorted((_usual_scaling(models) | dict(about(base) if base else ()) | dict(facts or {})).items())
             )
         )
+    if base is not None and base.names == model.names:  # a client's values could hide what a list's tensors are
+        statistics, variances, _ = statistics_of(base)
+        found = (
+            statistics - matching(model.names, declared.trained) - roles.frozen if base.module is None else frozenset()
+        )
+        roles = roles._replace(statistics=roles.statistics | found, variances=roles.variances | (variances & found))
     layout = Layout.of(model, roles)
     fitted = layout.is_exactly(models)
     if fitted and not (find_masks or roles.frozen or roles.ties or is_adapter):
