@@ -77,7 +77,7 @@ def aggregate(
         trained: Those of tensors to put through the strategy, though they look frozen or like statistics.
         seed: For steps that draw at random. It has no effect on privacy noise.
         output: A file or folder to write the result to as it is made. Its path is then returned.
-        memory: The most memory for reading files, mapped pages included: bytes, or a text such as
+        memory: The most memory for reading files: bytes, or a text such as
             "500MB". The default is 1 GB.
         rank: For LoRA adapters, the rank to cut each product to. Without it, PEFT folders merge exactly,
             and other factors keep their rank.

@@ -134,8 +134,6 @@ INTERFACES = {
 }
 FLOWER = "classic", "messages"  # which carry only arrays
 FILES = "files", "command"  # in which a named tuple would be pickled code
-FAULTS = {("carried", interface): "the torch reader refuses what is no tensor" for interface in FILES}
-FAULTS["tied", "command"] = "a torch file is written with a copy for each name"
 
 
 def table():
@@ -143,7 +141,6 @@ def table():
         for role in CASES:
             if not (interface in FLOWER and role == "carried") and not (interface in FILES and role == "named tuple"):
                 marks = [pytest.mark.slow] * (interface in FLOWER)
-                marks += [pytest.mark.xfail(reason=why, strict=True)] if (why := FAULTS.get((role, interface))) else []
                 yield pytest.param(role, interface, marks=marks)
 
 

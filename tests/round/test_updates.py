@@ -216,3 +216,12 @@ def test_running_a_round_changes_nothing_that_it_is_given(rng):
         (first.tensors, first.states, first.rejected), (second.tensors, second.states, second.rejected)
     )
     np.testing.assert_equal(setting.states, states)
+
+
+def test_quantised_weights_are_refused_unless_they_are_frozen():
+    model = {"base.weight": np.ones((2, 2), np.int8), "base.weight_scale": np.ones(2), "head.weight": np.zeros(2)}
+    with pytest.raises(fm.ModelError, match="quantised"):
+        fm.Server(model)
+    server = fm.Server(model, frozen="base")
+    server.step([{"head.weight": np.full(2, value)} for value in (1.0, 3.0)])
+    np.testing.assert_equal(server.model, model | {"head.weight": [2, 2]})

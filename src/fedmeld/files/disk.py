@@ -18,7 +18,7 @@ from pathlib import Path
 import numpy as np
 
 from fedmeld.errors import FedmeldError, ModelError
-from fedmeld.models.tensors import Array, Bytes, DType, Mapped, Tensor, chunks, read_whole
+from fedmeld.models.tensors import Array, Bytes, DType, OnDisk, Tensor, chunks, read_whole
 
 _FIRST_BYTES = 256 * 1024  # a file is kept open only once it proves longer than this
 _kept_open: weakref.WeakSet["File"] = weakref.WeakSet()
@@ -106,7 +106,7 @@ def _version(status: os.stat_result) -> tuple[int, ...]:
     return status.st_ino, status.st_size, status.st_mtime_ns, 0 if os.name == "nt" else status.st_ctime_ns
 
 
-class FileTensor(Mapped):
+class FileTensor(OnDisk):
     """A tensor that lies in C order from `offset` on."""
 
     __slots__ = ("dtype", "offset", "shape", "source")

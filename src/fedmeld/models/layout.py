@@ -3,7 +3,7 @@
 import math
 from collections.abc import Collection, Iterable, Sequence
 from functools import cached_property, lru_cache
-from itertools import accumulate, chain, cycle, groupby
+from itertools import accumulate, chain, compress, cycle, groupby
 from operator import attrgetter, eq
 
 import numpy as np
@@ -256,7 +256,8 @@ class Layout:
 
 @lru_cache(maxsize=16)
 def _layout(names: tuple[str, ...], shapes: tuple[Shape, ...], dtypes: tuple[DType, ...], roles: Roles) -> Layout:
-    for name, dtype in zip(names, dtypes, strict=True):
-        check_supported(name, dtype)
-    quantised.check_tensors(names, shapes, dtypes)
+    merged = [name not in roles.frozen for name in names]  # a quantised base is welcome where it stays as it is
+    for name, dtype, is_merged in zip(names, dtypes, merged, strict=True):
+        check_supported(name if is_merged or dtype.kind not in "iu" else "", dtype)
+    quantised.check_tensors(*(list(compress(each, merged)) for each in (names, shapes, dtypes)))  # type: ignore[arg-type]
     return Layout(names, shapes, as_numbers(dtypes), roles)

@@ -15,7 +15,7 @@ _PACKED = re.compile(r"(^|\.)(qweight|qzeros|W_q|SCB|weight_packed|weight\.(absm
 _WEIGHT = re.compile(r"(^|[./])(weight|kernel|embeddings?|vars/\d+)$")
 _NUMBERED = re.compile(r"(^|[./_])\d+$")
 _SCALE = re.compile(r"[._/]?(scales?(_inv)?|absmax|zero_points?)$")
-_CONSTANT = re.compile(r"mask|index|indices|ids$")
+_CONSTANT = re.compile(r"mask|index|indices|ids$|zero_point$")
 
 
 def is_code(dtype: str, name: str = "") -> bool:

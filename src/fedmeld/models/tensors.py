@@ -48,7 +48,7 @@ class Bytes(ABC):
         """Fill the whole buffer."""
 
 
-class Mapped(Remote):
+class OnDisk(Remote):
     """A `Remote` whose values map to bytes in C order from `offset` on, so that neighbours can be read together."""
 
     __slots__ = ()

@@ -17,7 +17,7 @@ from fedmeld.errors import ModelError
 from fedmeld.kernels import threads
 from fedmeld.models.adapters import Scaled, scalings_of
 from fedmeld.models.layout import Layout
-from fedmeld.models.tensors import FLOAT32, FLOAT64, Array, DType, Mapped, Tensor, is_floating, largest, read_whole
+from fedmeld.models.tensors import FLOAT32, FLOAT64, Array, DType, OnDisk, Tensor, is_floating, largest, read_whole
 from fedmeld.round import coordinates
 from fedmeld.round.factoring import factored
 from fedmeld.round.intake import Admitted
@@ -74,7 +74,7 @@ class _View:
             return [self.coordinates[row] if k == self.pairs[0].b else tensor for k, tensor in enumerate(model)]
         # Beside a file's tensors, the products would be computed in pages as large as a file's.
         seen = [
-            Scaled(tensor, 1) if isinstance(tensor, Mapped) and is_floating(tensor.dtype) else tensor
+            Scaled(tensor, 1) if isinstance(tensor, OnDisk) and is_floating(tensor.dtype) else tensor
             for tensor in model
         ]
         factors = lru_cache(threads.thread_count())(Product.factors)

@@ -16,7 +16,7 @@ from fedmeld.errors import InvalidValueError
 from fedmeld.kernels.table import KINDS, Table, cells_of, moved
 from fedmeld.kernels.threads import thread_count
 from fedmeld.models.budget import MB, budget, size_text
-from fedmeld.models.tensors import FLOAT64, Array, Bytes, Mapped, Tensor, read_range
+from fedmeld.models.tensors import FLOAT64, Array, Bytes, OnDisk, Tensor, read_range
 
 _CACHED_BYTES = 8 * 1024 * 1024  # a page of this size is still in the cache when it is used
 _WORTH_A_READ = 256 * 1024
@@ -32,7 +32,7 @@ class _Places:
         numbers: dict[Bytes, int] = {}
         fields = (
             (numbers.setdefault(t.source, len(numbers)), t.offset, t.dtype.itemsize, kind)
-            if isinstance(t, Mapped) and (kind := KINDS[t.dtype]) is not None else (0, 0, 0, 0)
+            if isinstance(t, OnDisk) and (kind := KINDS[t.dtype]) is not None else (0, 0, 0, 0)
             for model in models for t in model
         )  # fmt: skip
         self.fields = np.fromiter(fields, (np.int64, 4), math.prod(shape)).reshape(*shape, 4)
@@ -171,7 +171,7 @@ class Pages:
 
 
 def _jobs_a_page(models: Sequence[Sequence[Tensor]], size: int, span: int) -> int:
-    dtypes = [{tensor.dtype for tensor in model if isinstance(tensor, Mapped)} for model in models]
+    dtypes = [{tensor.dtype for tensor in model if isinstance(tensor, OnDisk)} for model in models]
     # What kernels cannot read is also held as float64.
     widths = [max(d.itemsize + 8 * (KINDS[d] is None) for d in found) for found in dtypes if found]
     if not widths or not size:
