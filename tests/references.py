@@ -1,6 +1,7 @@
 """Each step as its paper writes it, on a plain float64 matrix whose rows are the deltas."""
 
 from itertools import combinations
+from statistics import median_low
 
 import numpy as np
 
@@ -139,3 +140,49 @@ def run(strategy, x):
         )
         x = globals()[step.name](x, **settings)
     return x
+
+
+def equalise(x):
+    norms = np.linalg.norm(x, axis=1)
+    return np.array([row * np.median(norms) / norm if norm else row for row, norm in zip(x, norms, strict=True)])
+
+
+def anchored_mean(x, own):
+    agreeing = [row * np.linalg.norm(own) / np.linalg.norm(row) for row in x if row @ own > 0]
+    return np.mean([own, *agreeing], axis=0)
+
+
+def _standard_scores(values, weights):
+    def middle(values):
+        return min(value for value in values if weights[values <= value].sum() > weights.sum() / 2)
+
+    distances = np.abs(values - middle(values))
+    return distances / max(1.35 * len(values) / max(len(values) - 2, 1) * middle(distances), 1e-3)
+
+
+def screened_mean(x, memory=None):
+    """`memory` is a dict that carries the past from call to call."""
+    n, norms, past = len(x), np.linalg.norm(x, axis=1), dict(memory or {})
+    units, usual, weights, rates = x / norms[:, None], median_low(norms), np.ones(n), np.full(n, 0.2)
+    if past:
+        rates = 0.9 * past["rates"] + 0.1 * ((x - past["deltas"]) @ past["move"] > 0)
+        weights = np.clip(1 - (rates - max(median_low(rates), 0.25)) / 0.2, 1e-3, 1)
+    crowding = np.array(
+        [1 + sum(weights[j] * (units[i] @ units[j]) ** 2 for j in range(n) if j != i) for i in range(n)]
+    )
+    weights = weights * np.minimum(1, median_low(crowding) / crowding) ** 2
+    axes = np.linalg.svd(units - units.mean(axis=0), full_matrices=False).Vh[: min(10, n // 2)]
+    farthest = np.max([np.zeros(n), *(_standard_scores(units @ axis, weights) for axis in axes)], axis=0)
+    inlying = np.clip(2 - farthest / max(median_low(farthest), 6), 0, 1)
+    bounds = np.full(n, min(3 * usual, usual + 12 * median_low(np.abs(norms - usual))))
+    path = past["path"] / np.linalg.norm(past["path"]) if past else np.zeros(x.shape[1])
+    weights = weights * inlying * np.clip(2 - _standard_scores(units @ path, weights) / 2, 0.2, 1)
+    bounds[units @ path * median_low(units @ path) < 0] = usual
+    clipped = units * np.minimum(norms, bounds)[:, None]
+    along = clipped @ path
+    centre = median_low(along)
+    reach = 1.48 * median_low(np.abs(along - centre))
+    move = mean(clipped + np.outer(along.clip(centre - reach, centre + reach) - along, path), weights)
+    if memory is not None:
+        memory.update(rates=rates, deltas=x, move=move, path=past.get("path", 0) + move)
+    return move

@@ -27,7 +27,7 @@ from fedmeld.simulation.running import simulate
 from fedmeld.steps.averages import Mean
 from fedmeld.steps.base import Context, Extra, Faulty, Filter, Optimizer, Rule, Sampler, Step
 from fedmeld.steps.clients import ClientAlgorithm, ClientMomentum, FedNova, FedProx, Scaffold
-from fedmeld.steps.clipping import ARC, CGE, CenteredClipping, Clip, FLTrust
+from fedmeld.steps.clipping import ARC, CGE, AnchoredMean, CenteredClipping, Clip, Equalise, FLTrust
 from fedmeld.steps.coordinate import MeaMed, Median, TrimmedMean
 from fedmeld.steps.distance import MDA, Bulyan, GeometricMedian, Krum, MoNNA, MultiKrum
 from fedmeld.steps.dp_sgd import DPSGD
@@ -36,6 +36,7 @@ from fedmeld.steps.optimizers import SGD, Adagrad, Adam, Momentum, Yogi
 from fedmeld.steps.personal import Ditto, FineTune, PerFedAvg, Personal
 from fedmeld.steps.privacy import PrivateMean
 from fedmeld.steps.sampling import HighestLoss, HighestQuality, Poisson, Uniform
+from fedmeld.steps.screening import ScreenedMean
 from fedmeld.steps.spectral import CAF, SMEA
 from fedmeld.steps.weighting import Attention, CapWeights, Gate, Quality
 from fedmeld.strategy import Strategy
@@ -51,6 +52,7 @@ __all__ = [
     "SMEA",
     "Adagrad",
     "Adam",
+    "AnchoredMean",
     "Attack",
     "Attention",
     "Bucketing",
@@ -68,6 +70,7 @@ __all__ = [
     "Context",
     "DataError",
     "Ditto",
+    "Equalise",
     "Extra",
     "FLTrust",
     "Faulty",
@@ -106,6 +109,7 @@ __all__ = [
     "Run",
     "Sampler",
     "Scaffold",
+    "ScreenedMean",
     "Server",
     "Step",
     "Strategy",

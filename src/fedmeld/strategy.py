@@ -25,6 +25,14 @@ SLOTS: dict[type[Step], str] = {
 }
 """The kinds of step, in the order in which they run."""
 
+_FORMERLY = {
+    "screened_mean": "arc, caf",
+    "anchored_mean": "fltrust",
+    "multi_krum": "multi_krum(f=0)",
+    "bulyan": "bulyan(f=0)",
+}
+"""What the first release stored for `robust` and `few_sites`, and for Flower's `MultiKrum()` and `Bulyan()`."""
+
 type StrategyLike = Strategy | Step | str
 
 
@@ -68,7 +76,7 @@ class Strategy:
         _check_order(given)
         if not any(isinstance(step, Rule) for step in given):
             given = sorted([*given, Mean()], key=_slot)
-        steps = tuple(given)
+        steps = tuple(step.beside(given) for step in given)
         derived = {
             "steps": steps,
             "sampler": _first(steps, Sampler),
@@ -141,6 +149,13 @@ class Strategy:
     def with_settings(self, kind: type[Step], **settings: object) -> "Strategy":
         """The same, but for these settings of any step of that kind."""
         return Strategy(*(step.model_copy(update=settings) if isinstance(step, kind) else step for step in self.steps))
+
+    def continues(self, stored: "Strategy") -> bool:
+        """Whether a run stored with those steps is the one meant, though a preset or default has changed since."""
+        if self == stored:
+            return True
+        former = (_FORMERLY.get(str(step), step) for step in self.steps)
+        return stored.steps == tuple(step for part in former for step in _steps_of(part))
 
     def needs(self, callable_name: str) -> Step | None:
         """The first step that relies on this argument of `Server`."""

@@ -35,11 +35,11 @@ def check_step(step: StrategyLike) -> None:
                 raise AssertionError(f"{strategy} breaks the contract: {check.__doc__}")
 
 
-def new_server(strategy: Strategy, columns: int = 7) -> Server:
+def new_server(strategy: Strategy, columns: int = 7, **callables: Any) -> Server:
     """A server for a small model with two trained tensors and a counter."""
     rng = np.random.default_rng(0)
     model = {"w": rng.standard_normal((5, columns), np.float32), "b": np.zeros(3, np.float32), "n": np.array(0)}
-    return Server(model, strategy, population=len(CLIENTS), **CALLABLES)
+    return Server(model, strategy, population=len(CLIENTS), **CALLABLES | callables)
 
 
 def _stepped(model: Tensors, noise: Callable[[tuple[int, ...]], Any]) -> Tensors:
@@ -128,8 +128,8 @@ def _reports(strategy: Strategy) -> bool:
 
 
 def _rests(strategy: Strategy) -> bool:
-    """when no client changes the model, it must stay as it is."""
-    server = new_server(strategy)
+    """when nobody changes the model, it must stay as it is."""
+    server = new_server(strategy, trusted_update=lambda model: model)
     before = _vector(server)
     _with_models(server, lambda *_: server.model)
     return isinstance(strategy.rule, PrivateMean) or np.allclose(before, _vector(server), rtol=1e-6, atol=1e-7)

@@ -55,6 +55,14 @@ def test_krum_is_equal_in_float64_with_equal_weights(face, name, arguments):
     assert_close(ours.model, flowers.model)
 
 
+@pytest.mark.parametrize(("face", "name"), [(Classic, "MultiKrum"), (Classic, "Bulyan"), (Messages, "Bulyan")])
+def test_only_a_chosen_zero_makes_a_robust_rule_the_mean(face, name):
+    models, kind = [[np.full(2, value)] for value in (*np.linspace(1, 2, 8), 1e6)], getattr(face.ours, name)
+    assert 1 < aggregated(face, kind(), models)[0][0] < 2
+    zero = {"num_malicious_clients" if face is Classic else "num_malicious_nodes": 0}
+    assert_close(aggregated(face, kind(**zero), models), np.mean(models, axis=0))
+
+
 def test_classic_bulyan_is_equal(rng):
     kinds = Classic.ours.Bulyan(num_malicious_clients=2), Classic.flowers.Bulyan(num_malicious_clients=2, to_keep=0)
     for _ in range(4):  # in one order, since Krum's last picks are ties

@@ -69,6 +69,18 @@ def test_undo_pushes_back_as_hard_as_the_strategy_allows(start, scope, size):
     np.testing.assert_allclose(sent, np.broadcast_to(origin + 2.8 * length * back, OWN.shape), atol=1e-9)
 
 
+@pytest.mark.parametrize("cover", ["noise", "own", "copies"])
+@pytest.mark.parametrize("aim", ["mean", "units"])
+def test_a_disguised_push_avoids_the_path(cover, aim):
+    probed = []
+    sent = forged(f"disguised({cover!r}, {aim!r})", lambda deltas: probed.append(deltas) or deltas.mean(axis=0))
+    push = (sent - probed[0])[0]
+    aimed = -MEAN if aim == "mean" else -1.0 * (np.arange(2000) < 500)
+    assert abs(push @ MOVED) < 1e-6
+    assert push @ aimed > 0.99 * np.linalg.norm(push) * np.linalg.norm(aimed)
+    assert cdist(sent, sent)[0, 1:].min() > 30
+
+
 def weights(**settings):
     return np.concatenate([a.ravel() for a in fm.simulate(model="linear", clients=5, **settings).model.values()])
 

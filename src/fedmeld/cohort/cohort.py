@@ -78,12 +78,13 @@ class Cohort:
         return self._norms.copy()
 
     def dot(self, vector: Array) -> Array:
-        """The product of each delta with a vector. One pass, in float64."""
+        """The product of each delta with a vector, or a row of them for each row of a matrix. One pass, in float64."""
+        zeros = partial(np.zeros, (*vector.shape[:-1], len(self)))
 
         def measure(span: Span) -> Array:
-            return sum((tile @ vector[columns] for columns, tile in self._tiles(*span)), np.zeros(len(self)))
+            return sum((vector[..., columns] @ tile.T for columns, tile in self._tiles(*span)), zeros())
 
-        total = np.zeros(len(self))
+        total = zeros()
         threads.run(measure, spans(0, self.size, self._rows.span), total.__iadd__)
         return total
 

@@ -22,7 +22,7 @@ from fedmeld.strategy import Strategy
 
 STRATEGIES = ("mean", "median", "trimmed_mean", "multi_krum", "geometric_median", "centered_clipping", "robust")
 FEW_SITES_STRATEGIES = ("mean", "median", "clip, mean", "clip, attention, mean", "few_sites")
-ATTACKS = ("gaussian", "ipm(tau=10)", "sign_flip", "searched_alie", "label_flip")
+ATTACKS = ("gaussian", "ipm(tau=10)", "sign_flip", "searched_alie", "undo", "label_flip")
 FEW_SITES = 5
 
 CLEAN = "none"

@@ -32,7 +32,7 @@ class Grid(Experiment):
 
     strategies: Axis | None = setting(None, "A strategy to compare; repeat for each. By default a range of rules.")
     attacks: Annotated[tuple[Any, ...], BeforeValidator(_several)] | None = setting(
-        None, "An attack; repeat for each, or give none. By default five kinds."
+        None, "An attack; repeat for each, or give none. By default six kinds."
     )
     attackers: Annotated[tuple[Count, ...], BeforeValidator(_numbers), Field(min_length=1)] | None = setting(
         None, "Numbers of attackers, such as 2,4. By default a fifth of the clients."

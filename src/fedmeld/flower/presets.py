@@ -11,6 +11,18 @@ from fedmeld.steps.coordinate import Median, TrimmedMean
 from fedmeld.strategy import StrategyLike
 
 
+class _Unset(int):
+    """Zero, as Flower's default number of malicious clients is, but not chosen by the user."""
+
+
+UNSET: int = _Unset()
+
+
+def tolerated(malicious: int) -> int | None:
+    """Allowing for none would make the plain mean of some rules, so by default they allow for as many as they can."""
+    return None if isinstance(malicious, _Unset) else malicious
+
+
 class Preset(Adapter):
     """Makes its strategy from its attributes, which must be set before this is initialised."""
 

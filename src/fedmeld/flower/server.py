@@ -199,14 +199,20 @@ def _reply(node: str | None, result: Any, training: bool) -> Reply:
 
 
 class MultiKrum(presets.Preset, MeldStrategy):
-    """The plain mean of the `num_clients_to_keep` best updates by Krum's score: by default, all but the malicious."""
+    """The plain mean of the `num_clients_to_keep` best updates by Krum's score: by default, all but the malicious.
 
-    def __init__(self, *, num_malicious_clients: int = 0, num_clients_to_keep: int = 0, **more: Any) -> None:
+    With neither number given, it allows for as many malicious clients as it can.
+    """
+
+    def __init__(
+        self, *, num_malicious_clients: int = presets.UNSET, num_clients_to_keep: int = 0, **more: Any
+    ) -> None:
         self.num_malicious_clients, self.num_clients_to_keep = num_malicious_clients, num_clients_to_keep
         super().__init__(**more)
 
     def _steps(self) -> Step:
-        return distance.MultiKrum(f=self.num_malicious_clients, m=self.num_clients_to_keep or None)
+        f, keep = self.num_malicious_clients, self.num_clients_to_keep
+        return distance.MultiKrum(f=f, m=keep) if keep else distance.MultiKrum(f=presets.tolerated(f))
 
 
 class Krum(MultiKrum):
@@ -217,17 +223,25 @@ class Krum(MultiKrum):
 
 
 class Bulyan(presets.Preset, MeldStrategy):
-    """Repeated Krum, then in each coordinate the mean of the values nearest the median."""
+    """Repeated Krum, then in each coordinate the mean of the values nearest the median.
+
+    By default it allows for as many malicious clients as it can.
+    """
 
     def __init__(
-        self, *, num_malicious_clients: int = 0, first_aggregation_rule: Any = None, to_keep: int = 0, **more: Any
+        self,
+        *,
+        num_malicious_clients: int = presets.UNSET,
+        first_aggregation_rule: Any = None,
+        to_keep: int = 0,
+        **more: Any,
     ) -> None:
         presets.check_selects_by_krum(first_aggregation_rule, to_keep)
         self.num_malicious_clients = num_malicious_clients
         super().__init__(**more)
 
     def _steps(self) -> Step:
-        return distance.Bulyan(f=self.num_malicious_clients)
+        return distance.Bulyan(f=presets.tolerated(self.num_malicious_clients))
 
 
 # fmt: off

@@ -229,14 +229,19 @@ class MultiKrum(presets.Preset, MeldStrategy):
 
 
 class Bulyan(Krum):
-    """Repeated Krum, then in each coordinate the mean of the values nearest the median."""
+    """Repeated Krum, then in each coordinate the mean of the values nearest the median.
 
-    def __init__(self, *usual: Any, selection_rule: Any = None, **more: Any) -> None:
+    By default it allows for as many malicious nodes as it can.
+    """
+
+    def __init__(
+        self, *usual: Any, num_malicious_nodes: int = presets.UNSET, selection_rule: Any = None, **more: Any
+    ) -> None:
         presets.check_selects_by_krum(selection_rule)
-        super().__init__(*usual, **more)
+        super().__init__(*usual, num_malicious_nodes=num_malicious_nodes, **more)
 
     def _steps(self) -> Step:
-        return distance.Bulyan(f=self.num_malicious_nodes)
+        return distance.Bulyan(f=presets.tolerated(self.num_malicious_nodes))
 
 
 # fmt: off

@@ -7,7 +7,7 @@ import numpy as np
 from fedmeld.models.tensors import Array
 
 
-def clip_factors(norms: Array, bound: float) -> Array:
+def clip_factors(norms: Array, bound: float | Array) -> Array:
     """min(1, bound / norm), and 1 for a zero delta."""
     factors: Array = np.divide(bound, norms, out=np.ones(len(norms)), where=norms > bound)
     return factors

@@ -17,10 +17,11 @@ from fedmeld.round.setting import Setting
 from fedmeld.steps.averages import Mean
 from fedmeld.steps.base import Sampler, Step
 from fedmeld.steps.clients import ClientAlgorithm, FedNova
-from fedmeld.steps.clipping import ARC, CGE, CenteredClipping, Clip
+from fedmeld.steps.clipping import ARC, CGE, CenteredClipping, Clip, Equalise
 from fedmeld.steps.distance import MDA, GeometricMedian, Krum, MoNNA, MultiKrum
 from fedmeld.steps.mixing import NNM, Bucketing
 from fedmeld.steps.optimizers import SGD
+from fedmeld.steps.screening import ScreenedMean
 from fedmeld.steps.spectral import CAF, SMEA
 from fedmeld.steps.weighting import Attention, CapWeights, Gate, Quality
 
@@ -29,8 +30,8 @@ _SPREAD = 1e8
 _MOST_CLIENTS = 512  # the shortcut's cost grows faster than their number, and that of forming the products does not
 
 # Exact classes, since a subclass may do anything.
-_BY_LENGTH = frozenset({Mean, SGD, FedNova, Clip, ARC, CGE, Quality, Attention, Gate, CapWeights})
-_BY_ANGLE = frozenset({Krum, MultiKrum, MDA, MoNNA, GeometricMedian, NNM, Bucketing, CAF, SMEA})
+_BY_LENGTH = frozenset({Mean, SGD, FedNova, Clip, Equalise, ARC, CGE, Quality, Attention, Gate, CapWeights})
+_BY_ANGLE = frozenset({Krum, MultiKrum, MDA, MoNNA, GeometricMedian, NNM, Bucketing, CAF, SMEA, ScreenedMean})
 
 
 def _kinds(setting: Setting) -> set[type[Step]]:

@@ -59,6 +59,7 @@ class _View:
         self.setting = replace(
             setting, layout=self._layout(setting, keeps_frozen), base=setting.base and seen[-1], master=None,
             trusted=setting.trusted and self._seen(setting.trusted, self.products_of(setting.trusted), 0),
+            remembers=setting.remembers and self.coordinates is None,  # coordinates mean nothing in a later round
         )  # fmt: skip
         entries = [replace(entry, tensors=model, deltas=None) for entry, model in zip(entries, seen, strict=False)]
         limit = min(largest(_result_dtype(setting, pair.b)) for pair in self.pairs)

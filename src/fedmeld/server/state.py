@@ -1,5 +1,6 @@
 """A server's state between rounds: making the first, resuming one, and giving it another model."""
 
+import logging
 import secrets
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
@@ -22,6 +23,8 @@ from fedmeld.round.setting import Setting
 from fedmeld.specs.base import checked_count
 from fedmeld.steps.base import Context, State
 from fedmeld.strategy import Strategy
+
+logger = logging.getLogger("fedmeld")
 
 
 def first_snapshot(model: Model, strategy: Strategy, declared: Declared, settings: Settings) -> Snapshot:
@@ -96,13 +99,15 @@ def continued(saved: Snapshot, wanted: Snapshot, declared: Declared, folder: obj
     except InvalidValueError as error:
         cause = f"the model given differs from the saved one: {error}" if isinstance(error, ModelError) else error
         raise CheckpointError(f"Cannot resume the run in {folder}: {cause}.") from None
+    if saved.strategy != wanted.strategy:
+        logger.warning("The run in %s goes on with the steps that it began with: %s.", folder, saved.strategy)
     in_order = len(tensors) == len(given.tensors) and all(map(is_, tensors, given.tensors))
     return replace(saved, settings=wanted.settings, form=wanted.form if in_order else saved.form)
 
 
 def _check_same(saved: Snapshot, wanted: Snapshot, tensors: Sequence[Tensor], declared: Declared) -> None:
     layout = saved.layout
-    if saved.strategy != wanted.strategy:
+    if not wanted.strategy.continues(saved.strategy):
         raise InvalidValueError(f"its strategy is {str(saved.strategy)!r}, not {str(wanted.strategy)!r}")
     for name, dtype, tensor in zip(layout.names, layout.dtypes, tensors, strict=True):
         if tensor.dtype != dtype:

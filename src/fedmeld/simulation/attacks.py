@@ -45,6 +45,10 @@ class View:
         deviation: Array = self.honest.std(axis=0)
         return deviation
 
+    @cached_property
+    def usual_length(self) -> float:
+        return float(np.median(np.linalg.norm(self.honest, axis=1)))
+
 
 class Attack(Spec):
     """Override `forge` to change the deltas, `poison` to change the data, or both."""
@@ -192,13 +196,49 @@ class Undo(Attack):
         moved = view.model - view.initial
         back, span = np.zeros_like(moved), view.layers[0] if self.scope == "first_layer" else slice(None)
         back[span] = -(moved if moved.any() else view.mean)[span]
-        back /= np.linalg.norm(back) or 1
-        leaning = np.resize(np.argsort(-(view.honest @ back)), len(view.own))
-        start = view.honest[leaning] if self.start == "copies" else view.mean
-        push = back * np.median(np.linalg.norm(view.honest, axis=1))
-        strength = most_harmful(lambda s: float(view.probe(start + s * push) @ back), 0.125, 0.25, 0.5, 1, 2, 8, 64)
-        deltas: Array = start + strength * push
-        return deltas
+        return _pushed(_leaning(back, view) if self.start == "copies" else view.mean, back, view)
+
+
+class Disguised(Attack):
+    """A push that is made to pass the tests of `robust`, as hard as this strategy lets through.
+
+    Each attacker hides behind a different `cover`, so that they do not crowd: noise, its own honest delta, or a copy
+    of an honest delta that already leans their way. They `aim` against μ, or at switching off the first layer's units
+    by lowering all its weights. The push has no part along the sum of the model's past moves.
+    """
+
+    cover: Literal["noise", "own", "copies"] = "copies"
+    aim: Literal["mean", "units"] = "mean"
+
+    def forge(self, view: View) -> Array:
+        push, path = -view.mean, _unit(view.model - view.initial)
+        if self.aim == "units":
+            push = np.zeros_like(push)
+            push[view.layers[0]] = -1
+        push -= (push @ path) * path
+        if self.cover == "noise":
+            noise = _unit(view.rng.random(view.own.shape, np.float32) - 0.5)
+            return _pushed(view.mean + 0.7 * view.usual_length * noise, push, view)
+        return _pushed(view.own if self.cover == "own" else _leaning(push, view), push, view)
+
+
+def _unit(vectors: Array) -> Array:
+    units: Array = vectors / np.linalg.norm(vectors, axis=-1, keepdims=True).clip(1e-30)
+    return units
+
+
+def _leaning(direction: Array, view: View) -> Array:
+    """For each attacker, one of the honest deltas that go furthest that way."""
+    deltas: Array = view.honest[np.resize(np.argsort(-(view.honest @ direction)), len(view.own))]
+    return deltas
+
+
+def _pushed(start: Array, direction: Array, view: View) -> Array:
+    """The start plus whichever multiple of the direction takes the strategy's result furthest that way."""
+    push = view.usual_length * _unit(direction)
+    strength = most_harmful(lambda s: float(view.probe(start + s * push) @ push), 0.125, 0.25, 0.5, 1, 2, 8, 64)
+    deltas: Array = start + strength * push
+    return deltas
 
 
 class MinMax(Attack):

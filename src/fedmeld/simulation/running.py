@@ -109,6 +109,8 @@ class Runner:
         former = simulation.strategy.with_settings(PrivateMean, freeze_buffers=True)
         if simulation.model.layout.frozen.size and server.strategy == former:
             simulation.strategy = former
+        if simulation.strategy.continues(server.strategy):
+            simulation.strategy = server.strategy
         settings = self._settings()
         if server.strategy == simulation.strategy and "#" not in settings["strategy"]:
             del settings["strategy"]  # its text grows when a step gains a setting

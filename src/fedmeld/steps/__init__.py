@@ -13,6 +13,7 @@ from fedmeld.steps import (  # noqa: F401
     personal,
     privacy,
     sampling,
+    screening,
     spectral,
     weighting,
 )

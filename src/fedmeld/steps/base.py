@@ -20,7 +20,7 @@ from fedmeld.specs.base import Count, Family, Positive, Spec
 
 State = dict[str, Array]
 
-PRESETS = {"robust": "arc, caf", "few_sites": "fltrust"}
+PRESETS = {"robust": "screened_mean", "few_sites": "anchored_mean"}
 STEPS = Family("step", "nnm(f=2), median", PRESETS)
 
 
@@ -124,6 +124,10 @@ class Step(Spec):
         """Why it cannot be in a strategy with that step, if it cannot."""
         return None
 
+    def beside(self, steps: Sequence["Step"]) -> "Step":
+        """The form that it takes in a strategy of these steps."""
+        return self
+
     def lost_in_one_merge(self) -> str | None:
         """What of it would do nothing without earlier or later rounds, if anything."""
         return None
@@ -143,7 +147,7 @@ class Filter(Step):
     per_client: ClassVar[bool] = False
     """What it does to one update depends on no other. It may then stream, and precede privacy."""
     only_weights: ClassVar[bool] = False
-    """It changes nothing but weights."""
+    """It is there to change weights, so the rule must use them."""
     groups_clients: ClassVar[bool] = False
 
     @abstractmethod

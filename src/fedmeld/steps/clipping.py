@@ -9,6 +9,7 @@ from pydantic import Field
 from fedmeld.cohort.cohort import Cohort, normalised
 from fedmeld.cohort.geometry import MOST_ROWS, distances_from
 from fedmeld.cohort.passes import Point
+from fedmeld.models.tensors import Array
 from fedmeld.privacy.clipping import adapted, clip_factors
 from fedmeld.specs.base import Positive
 from fedmeld.steps.base import Context, Faulty, Filter, Rule
@@ -60,6 +61,27 @@ class ARC(Filter):
         norms, count = cohort.norms(), len(cohort)
         clipped = 2 * context.f * (count - context.f) // count
         return cohort.scaled(clip_factors(norms, np.sort(norms)[count - clipped - 1]))
+
+
+class Equalise(Filter):
+    """Scale every delta to the median of their lengths. A zero delta stays zero.
+
+    Honest clients with short deltas then no longer lose to long ones in a rule that goes by distance. One pass.
+    """
+
+    aliases = ("equalize",)
+    needs_base = True
+
+    def apply(self, cohort: Cohort, context: Context) -> Cohort:
+        norms = cohort.norms()
+        # Of two deltas the median is their mean, which either could make as long as it likes.
+        return cohort.scaled(_stretch(norms, float(np.median(norms) if len(norms) > 2 else norms.min())))
+
+
+def _stretch(norms: Array, length: float) -> Array:
+    """The factors that bring deltas to that length."""
+    factors: Array = np.divide(length, norms, out=np.zeros(len(norms)), where=norms > 1e-300 * length)
+    return factors
 
 
 class CenteredClipping(Rule):
@@ -125,15 +147,36 @@ class FLTrust(Rule):
     needs_callable = "trusted_update"
 
     def combine(self, cohort: Cohort, context: Context) -> Point:
-        assert context.trusted is not None
-        own, norms = cohort.delta(context.trusted), cohort.norms()
-        length = math.sqrt(np.einsum("i,i->", own, own, dtype=np.float64))
-        usable = norms * length > 0
-        trust = np.divide(cohort.dot(own), norms * length, out=np.zeros(len(cohort)), where=usable).clip(0, 1)
-        stretch = np.divide(length, norms, out=np.zeros(len(cohort)), where=usable)
+        _, cosines, stretch = _against_trusted(cohort, context)
+        trust = cosines.clip(0, 1)
         return cohort.point(
             cohort.delta(cohort.sum(stretch * trust / (trust.sum() or 1))), lambda: cohort.shares(trust)
         )
 
     def withstands(self, count: int, f: int) -> int:
         return count - 1
+
+
+class AnchoredMean(FLTrust):
+    """The plain mean of the server's own delta, Δ₀, and of the deltas with cos(Δᵢ, Δ₀) > 0, rescaled to its length.
+
+    Unlike in `fltrust`, clients add to what the server's rows teach and never take their place: if none agrees, the
+    model moves by Δ₀. Needs `trusted_update`, and no honest majority: the move is never longer than Δ₀, nor against
+    it. Three passes.
+    """
+
+    def combine(self, cohort: Cohort, context: Context) -> Point:
+        own, cosines, stretch = _against_trusted(cohort, context)
+        agree = (cosines > 0).astype(float)
+        share = 1 / (1 + float(agree.sum()))
+        delta = cohort.delta(cohort.sum(share * stretch * agree)) + share * own
+        return cohort.point(delta, lambda: cohort.shares(agree))
+
+
+def _against_trusted(cohort: Cohort, context: Context) -> tuple[Array, Array, Array]:
+    """The server's own delta, each delta's cosine with it, and the factors that bring them to its length."""
+    assert context.trusted is not None
+    own, norms = cohort.delta(context.trusted), cohort.norms()
+    length = math.sqrt(np.einsum("i,i->", own, own, dtype=np.float64))
+    cosines = np.divide(cohort.dot(own), norms * length, out=np.zeros(len(cohort)), where=norms * length > 0)
+    return own, cosines, _stretch(norms, length)

@@ -8,8 +8,12 @@ from pydantic import Field
 
 from fedmeld.cohort.cohort import Cohort
 from fedmeld.errors import RoundError, listing
+from fedmeld.privacy.clipping import clip_factors
 from fedmeld.specs.base import Positive
-from fedmeld.steps.base import ClientName, Context, Filter, State
+from fedmeld.steps.base import ClientName, Context, Filter, Rule, State, Step
+from fedmeld.steps.solvers.location import lower_median
+
+_LONGEST = 3  # times the median length
 
 Scores = dict[ClientName, Annotated[float, Field(ge=0, le=1e100)]]
 
@@ -42,11 +46,18 @@ class Quality(Filter):
         return cohort.reweighted(cohort.weights * [self.scores.get(name, 1.0) for name in cohort.names])
 
 
+def _bounded(cohort: Cohort) -> Cohort:
+    """A score such as accuracy does not see a model's scale, so a huge one can score as well as any."""
+    norms = cohort.norms()
+    return cohort.scaled(clip_factors(norms, _LONGEST * lower_median(norms[norms > 0]))) if norms.any() else cohort
+
+
 class Attention(Filter):
     """Replace the weights by softmax(score / temperature), from the server's validation of each model.
 
     Higher scores are better. The default suits a score such as accuracy: a model 0.35 below the best
-    gets a thousandth of its weight. One validation for each client.
+    gets a thousandth of its weight. No weight is zero, so deltas are first clipped to three times the
+    median length. One validation for each client.
     """
 
     temperature: Positive = 0.05
@@ -57,31 +68,48 @@ class Attention(Filter):
 
     def apply(self, cohort: Cohort, context: Context) -> Cohort:
         scores = np.array([context.scores[name] for name in cohort.names])
-        return cohort.reweighted(np.exp((scores - scores.max()) / self.temperature))
+        return _bounded(cohort).reweighted(np.exp((scores - scores.max()) / self.temperature))
 
 
 class Gate(Filter):
-    """Reject a model whose validation score falls more than `margin` below the global model's.
+    """Reject a model that scores below the global model, and over `margin` below the best of them all.
 
-    It needs no honest majority, but lets anything pass while the global model is untrained. Higher scores
-    are better, and the default suits a score such as accuracy. One validation for each client, and one more.
+    Those that pass are clipped to three times their median length. An untrained global model thus sets no low bar
+    for long. Higher scores are better, and the default suits a score such as accuracy. One validation for each
+    client, and one more. With `compare=False`, each model is held only to the global one's score less `margin`, and
+    is not clipped. It can then stream, and before `private_mean`, which clips by itself, it always works so.
     """
 
     margin: Annotated[float, Field(ge=0)] = 0.1
+    compare: bool = True
 
-    per_client = needs_names = needs_base = True
+    needs_names = needs_base = True
     needs_callable = "validate"
+
+    @property
+    def per_client(self) -> bool:  # type: ignore[override]
+        return not self.compare
+
+    def beside(self, steps: Sequence[Step]) -> Step:
+        private = any(isinstance(step, Rule) and type(step).privacy is not Rule.privacy for step in steps)
+        return self.model_copy(update={"compare": False}) if private else self
 
     def apply(self, cohort: Cohort, context: Context) -> Cohort:
         own = context.own_score
         if not np.isfinite(own):
             raise RoundError(f"The gate cannot work: validate gives the global model a score of {own}.")
+        scores = {name: context.scores[name] for name in cohort.names}
+        best = max([own, *scores.values()]) if self.compare else own
+        bar = f"the global model's {own:.4g}"
         reasons = {
-            name: f"its score {context.scores[name]:.4g} is over {self.margin:g} below the global model's {own:.4g}"
-            for name in cohort.names
-            if context.scores[name] < own - self.margin
+            name: f"its score {score:.4g} is over {self.margin:g} below {bar}"
+            if score < own - self.margin
+            else f"its score {score:.4g} is below {bar}, and over {self.margin:g} below the best, {best:.4g}"
+            for name, score in scores.items()
+            if score < min(own, best - self.margin)
         }
-        return context.reject(cohort, reasons)
+        passed = context.reject(cohort, reasons)
+        return _bounded(passed) if self.compare and len(passed) else passed
 
 
 class CapWeights(Filter):

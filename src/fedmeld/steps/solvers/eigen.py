@@ -7,6 +7,7 @@ import numpy as np
 from fedmeld.models.tensors import Array
 
 _MOST_ROWS_FOR_DENSE = 128
+_MOST_ROWS_FOR_EXACT_AXES = 48
 _BATCH_VALUES = 1 << 18
 
 
@@ -22,6 +23,27 @@ def top_eigenpair(matrix: Array) -> tuple[float, Array]:
         start = np.random.default_rng(0).standard_normal(len(matrix))
         values, vectors = eigsh(matrix / scale, k=1, which="LA", v0=start, tol=1e-12)
     return float(values[-1]) * scale, vectors[:, -1]
+
+
+def principal_scores(gram: Array, count: int) -> Array:
+    """Each row's coordinates on the `count` axes along which the rows vary most.
+
+    For many rows, a few steps of subspace iteration find the axes. They are exact where an axis stands out.
+    """
+    if len(gram) <= _MOST_ROWS_FOR_EXACT_AXES:
+        values, vectors = np.linalg.eigh(_centred(gram))
+        images = vectors * values
+    else:
+        images = np.random.default_rng(0).standard_normal((len(gram), count + 6))
+        for _ in range(3):
+            basis = np.linalg.qr(images - images.mean(axis=0)).Q
+            basis -= basis.mean(axis=0)  # the columns that fill out a low rank may be anything
+            images = (basis.T @ gram).T
+            images -= images.mean(axis=0)
+        values, turn = np.linalg.eigh(basis.T @ images)
+        images = images @ turn
+    scores: Array = (images / np.sqrt(values.clip(1e-12)))[:, len(values) - count :]
+    return scores
 
 
 def _centred(gram: Array) -> Array:

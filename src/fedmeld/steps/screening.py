@@ -1,0 +1,120 @@
+"""The rule behind `robust`: a mean whose weights come from tests that honest clients pass, however skewed."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from fedmeld.cohort.cohort import Cohort
+from fedmeld.cohort.passes import Point
+from fedmeld.models.tensors import Array
+from fedmeld.privacy.clipping import clip_factors
+from fedmeld.steps.base import Context, Rule, State
+from fedmeld.steps.roster import note, recall
+from fedmeld.steps.solvers.eigen import principal_scores
+from fedmeld.steps.solvers.location import lower_median, median_distance, standard_scores
+
+_AXES = 10
+_FINEST_COSINE = 1e-3  # a smaller spread may be only rounding
+_FIRST_RATE, _FORGETTING = 0.2, 0.1
+
+
+class ScreenedMean(Rule):
+    """The mean of clipped deltas, with less weight for those that fail any of four tests. It needs no f.
+
+    Response: after the model moves one way, an honest client asks for less of that. The weight fades out for one
+    that asked for more in 25% to 45% of recent rounds. Crowding: a delta whose squared cosines with those that remain
+    sum to c gets min(1, median c / c)², so that colluders share a vote. Outliers: the weight fades out from 6 to 12
+    robust deviations along any of the ten principal axes of the deltas' directions. The path, which is the sum of the
+    rule's past results: the weight fades to a fifth from 2 to 3.6 deviations along it.
+
+    Deltas are clipped to three times the median length, or less where the lengths vary little, and to the median if
+    they lean against the majority along the path. Along the path the mean is winsorised at one deviation. So no
+    minority can make the move five times as long as the longest honest delta.
+
+    Needs three clients. Three passes, n² a coordinate, and two models of state. One merge, or a round of LoRA's
+    factors, has no past and is tested only for crowding and outliers. The rule is our own: see docs/study.md.
+    """
+
+    needs_base = True
+
+    def clients_needed(self, f: int) -> int:
+        return 3
+
+    def withstands(self, count: int, f: int) -> int:
+        return (count - 1) // 2
+
+    def combine(self, cohort: Cohort, context: Context) -> Point:
+        (cosines, norms), state = _cosines(cohort), context.state
+        past = state.get("past") if context.remembers else None
+        along_path, along_last = np.zeros((2, len(norms))) if past is None else cohort.dot(past)
+        weights = np.ones(len(norms))
+        if past is not None and cohort.names:
+            weights = _responsive(cohort.names, along_last, state)
+        # Those already found out must not crowd the honest clients whom they oppose.
+        crowding = np.maximum(np.einsum("ij,ij,j->i", cosines, cosines, weights) + 1 - weights, 1)
+        weights *= np.minimum(lower_median(crowding) / crowding, 1) ** 2
+        usual = lower_median(norms)
+        factors = clip_factors(norms, usual + min(2 * usual, 12 * median_distance(norms)))
+        inlying = _inlying(principal_scores(cosines, min(_AXES, len(norms) // 2)), weights)
+        if past is not None:
+            along_path /= state["path_length"]
+            leanings = along_path / np.maximum(norms, 1e-150)
+            # Never to zero: the honest holders of a class that the model gets wrong lean back too.
+            weights *= np.clip(2 - standard_scores(leanings[:, None], weights, _FINEST_COSINE)[:, 0] / 2, 0.2, 1)
+            factors = np.where(leanings * lower_median(leanings) < 0, clip_factors(norms, usual), factors)
+        weights *= inlying
+        weights /= weights.sum()
+        point = cohort.sum(weights * factors)
+        if not context.remembers:
+            return point
+
+        move, pull = cohort.delta(point), _winsorising(along_path * factors, weights)
+        if past is not None:
+            move += pull / float(state["path_length"]) * past[0]
+        _remember(state, move, cohort.names, norms * (cosines @ (weights * factors * norms)) + pull * along_path)
+        return cohort.point(move, point.shares)
+
+
+def _cosines(cohort: Cohort) -> tuple[Array, Array]:
+    """Those between the deltas, which are zero for a zero delta; and the deltas' lengths."""
+    cosines = cohort.gram()
+    norms = np.sqrt(cosines.diagonal())
+    inverses = np.divide(1, norms, out=np.zeros(len(norms)), where=norms > 1e-150)
+    cosines *= inverses
+    cosines *= inverses[:, None]
+    return cosines, norms
+
+
+def _inlying(axes: Array, weights: Array) -> Array:
+    """One for a delta that is near the others on every axis, down to zero. Half of them always get one."""
+    distances = standard_scores(axes, weights, _FINEST_COSINE).max(axis=1, initial=0)
+    factors: Array = np.clip(2 - distances / max(lower_median(distances), 6), 0, 1)
+    return factors
+
+
+def _responsive(names: Sequence[str], asks: Array, state: State) -> Array:
+    """Less than one for a client that often wants more of a move after getting it. Half of them always get one."""
+    asked = recall({"clients": state["askers"], "asked": state["asked"]}, "asked", names, math.nan)
+    rates = recall(state, "rates", names, _FIRST_RATE)
+    rates = np.where(np.isnan(asked), rates, rates + _FORGETTING * ((asks > asked) - rates))
+    note(state, "rates", names, rates)
+    factors: Array = np.clip(1 - (rates - max(lower_median(rates), 0.25)) / 0.2, 1e-3, 1)
+    return factors
+
+
+def _winsorising(values: Array, shares: Array) -> float:
+    """How the weighted mean changes if the values are held within a deviation of their median."""
+    middle, deviation = lower_median(values), 1.48 * median_distance(values)
+    return float(shares @ (values.clip(middle - deviation, middle + deviation) - values))
+
+
+def _remember(state: State, move: Array, names: Sequence[str], asked: Array) -> None:
+    """Keep the path and this move, and each delta's product with the move."""
+    past = np.empty((2, len(move)), move.dtype)
+    np.add(state["past"][0] if "past" in state else 0, move, out=past[0])
+    past[1] = move
+    roster: State = {}
+    note(roster, "asked", names, asked[: len(names)])
+    state.update(past=past, asked=roster["asked"], askers=roster["clients"])
+    state["path_length"] = np.array(math.sqrt(np.einsum("i,i->", past[0], past[0], dtype=np.float64)) or 1.0)
