@@ -223,7 +223,10 @@ class Cohort:
         )
 
     def reduce(self, function: Callable[[Array], ArrayLike]) -> Point:
-        """The delta of k values that the function makes of each n × k tile of deltas. It runs on threads."""
+        """A point whose delta is made by a function from all n deltas in k coordinates to k values.
+
+        It runs on threads. All clients show the same influence.
+        """
 
         def delta(start: int, stop: int) -> Array:
             return np.concatenate([_shaped(function(tile), tile.shape[1:]) for _, tile in self._tiles(start, stop)])
