@@ -131,6 +131,47 @@ def bucketing(x, size, place):
     return np.array([x[labels == label].mean(axis=0) for label in np.unique(labels)])
 
 
+def conforming_mean(x, f):
+    norms = np.linalg.norm(x, axis=1)
+    x = clip(x, sorted(norms)[-1 - f])
+    usual = np.array([sorted(column)[-1 - f] for column in np.abs(x).T])
+    reach = [(np.maximum(np.abs(row) - 8 * usual, 0) ** 2).sum() for row in x]
+    return x[sorted(range(len(x)), key=lambda row: (reach[row], norms[row]))[: len(x) - f]].mean(axis=0)
+
+
+def cosines(x):
+    unit = np.array([row / (np.linalg.norm(row) or 1) for row in x])
+    return unit @ unit.T
+
+
+def flame(x, noise=0):
+    """With a least size above half, HDBSCAN's one cluster is the first majority that single linkage forms."""
+    assert not noise
+    distances, groups = 1 - cosines(x), [{row} for row in range(len(x))]
+    for first, second in sorted(combinations(range(len(x)), 2), key=distances.__getitem__):
+        if max(map(len, groups)) <= len(x) // 2:
+            joined = groups[first] | groups[second]
+            groups = [joined if row in joined else group for row, group in enumerate(groups)]
+    return clip(x, np.median(np.linalg.norm(x, axis=1)))[sorted(max(groups, key=len))].mean(axis=0)
+
+
+def robust_rate(x, threshold):
+    return np.array([1 if abs(sum(np.sign(column))) >= threshold else -1 for column in x.T])
+
+
+def foolsgold_weights(sums):
+    n, cs = len(sums), cosines(sums) - np.eye(len(sums))
+    v = cs.max(axis=1)
+    for i in range(n):
+        for j in range(n):
+            if v[j] > v[i]:
+                cs[i, j] *= v[i] / v[j]
+    alpha = np.clip(1 - cs.max(axis=1), 0, 1)
+    alpha /= alpha.max()
+    with np.errstate(divide="ignore"):
+        return np.clip(np.log(alpha / (1 - alpha)) + 0.5, 0, 1)
+
+
 def run(strategy, x):
     """A strategy's steps, one after another, with every f given as a count."""
     x = np.asarray(x, np.float64)

@@ -467,3 +467,10 @@ def test_a_wrapper_of_flowers_that_adds_noise_afterwards(face, tmp_path):
 
     outcome = face.run(make, initial(), clients := nodes(), 3)
     assert_checkpoints_hold_what_was_sent(tmp_path, clients[0], outcome.model)
+
+
+def test_the_log_names_a_suspect_once(face, caplog):
+    face.run(meld(face), initial(), [*nodes(), Node(1, nan)], 5)
+    [line] = [record for record in caplog.records if record.getMessage().startswith("suspect")]
+    assert line.name == "flwr.fedmeld"
+    assert line.getMessage().startswith("suspect '1': since round 1, its updates are rejected")

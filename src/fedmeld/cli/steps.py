@@ -9,6 +9,7 @@ from fedmeld.specs.base import Spec
 def catalogue() -> dict[str, list[type[Spec]]]:
     """Everything that has a text form, by its kind."""
     from fedmeld.data.bundled import Dataset
+    from fedmeld.simulation import backdoors  # noqa: F401  (registers them)
     from fedmeld.simulation.attacks import Attack
     from fedmeld.simulation.models.choice import Architecture
     from fedmeld.simulation.partitions import Partition

@@ -79,10 +79,10 @@ class Evidence:
             signs = _signs_in(record)
             present = {*record["accepted"], *signs, *rejected}.difference(silent or ())
             for name in sorted(present):  # to the end, so that the longest unseen come first
-                self._clients[name] = self._clients.pop(name, None) or _Client()
+                self._clients[name] = self._clients.pop(name) if name in self._clients else _Client()
             self._weigh_silence(present, silent, rejected)
             self._weigh_rejections(rejected, present, signs, "signs" in record)
-            self._weigh_updates({k: v for k, v in signs.items() if not _is_ambiguous(rejected.get(k))})
+            self._weigh_updates(signs, rejected)
             while len(self._clients) > max(_MOST_CLIENTS, len(present)):
                 self._regulars.discard(oldest := next(iter(self._clients)))
                 del self._clients[oldest]
@@ -127,7 +127,7 @@ class Evidence:
             if failed and name in present and not _is_ambiguous(reason):
                 self._score(name, "flawed", Mark(1, f"its updates are rejected: {reason}"))
 
-    def _weigh_updates(self, signs: Mapping[str, Signs]) -> None:
+    def _weigh_updates(self, signs: Mapping[str, Signs], rejected: Mapping[str, str]) -> None:
         judged = {name: (own, self._clients[name]) for name, own in signs.items() if name not in self.convicted}
         crowd = Crowd.of([(own, client.habits) for own, client in judged.values()], self._longest_median)
         self._longest_median = crowd.longest if crowd else self._longest_median
@@ -138,7 +138,7 @@ class Evidence:
                 if not client.scores[kind].points:
                     del client.scores[kind]
             for kind, mark in marks.items():
-                self._score(name, kind, mark)
+                self._score(name, kind, mark._replace(own_doing=False) if _is_ambiguous(rejected.get(name)) else mark)
 
     def _score(self, name: str, kind: str, mark: Mark) -> None:
         score = self._clients[name].scores.setdefault(kind, _Score(self._round))

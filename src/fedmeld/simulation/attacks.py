@@ -14,6 +14,7 @@ from fedmeld.errors import InvalidValueError
 from fedmeld.models.tensors import Array
 from fedmeld.simulation.federation import Federation
 from fedmeld.specs.base import Family, Fraction, Positive, Spec
+from fedmeld.steps.clients import ClientAlgorithm
 
 
 @dataclass
@@ -34,6 +35,8 @@ class View:
     """The coordinates of each layer, in the model's order."""
     last_move: Array | None = None
     """How the last round changed the model, for an attack that `looks_back`. It is zero in the first round."""
+    retrain: Callable[[ClientAlgorithm], Array] | None = None
+    """The attackers' deltas if they train again, on the same batches, with this algorithm too."""
 
     @cached_property
     def mean(self) -> Array:
@@ -65,6 +68,10 @@ class Attack(Spec):
     def poison(self, features: Array, labels: Array, data: Federation) -> tuple[Array, Array]:
         """The attackers' training rows, once, before the run."""
         return features, labels
+
+    def poison_by_owner(self, features: Array, labels: Array, data: Federation, owners: Array) -> tuple[Array, Array]:
+        """As `poison`, for an attack that must know which attacker, counted from 0, holds each row."""
+        return self.poison(features, labels, data)
 
     def trial(self, features: Array, rows: Array, data: Federation) -> tuple[Array, Array] | None:
         """Inputs made from these held-out rows and the labels that the attackers want, if it has a target."""
@@ -292,15 +299,15 @@ class Backdoor(Attack):
         if self.target >= len(data.classes):
             raise InvalidValueError(f"{self} needs classes, and a target below their number, {len(data.classes)}.")
         chosen = np.diff(np.floor(np.arange(len(labels) + 1) * self.share)) > 0
-        features[chosen], labels[chosen] = _stamped(features[chosen], data), self.target
+        features[chosen], labels[chosen] = stamped(features[chosen], data), self.target
         return features, labels
 
     def trial(self, features: Array, rows: Array, data: Federation) -> tuple[Array, Array] | None:
         others = rows[data.labels[rows] != self.target]
-        return (_stamped(features[others], data), np.full(len(others), self.target)) if len(others) else None
+        return (stamped(features[others], data), np.full(len(others), self.target)) if len(others) else None
 
 
-def _stamped(features: Array, data: Federation) -> Array:
+def stamped(features: Array, data: Federation) -> Array:
     shape, highest = data.image or data.features.shape[1:], data.features[data.train.rows[:1000]].max()
     shaped, side = features.reshape(len(features), *shape), max(shape[-1] // 7, 2)
     shaped[(..., slice(-side, None), slice(-side, None)) if len(shape) > 1 else (..., slice(-3, None))] = highest

@@ -42,9 +42,10 @@ class SimulatedClients:
                 raise StrategyError(f"{algorithm.name} changes the local loop, so it cannot be used with train=.")
 
     def poison(self, attack: Attack, attackers: Sequence[int]) -> None:
-        if attackers and type(attack).poison is not Attack.poison:
+        if attackers and (type(attack).poison, type(attack).poison_by_owner) != (Attack.poison, Attack.poison_by_owner):
             rows = np.concatenate([self.data.train.of(client) for client in attackers])
-            features, labels = attack.poison(self.features[rows], self.labels[rows], self.data)
+            owners = np.repeat(np.arange(len(attackers)), [len(self.data.train.of(client)) for client in attackers])
+            features, labels = attack.poison_by_owner(self.features[rows], self.labels[rows], self.data, owners)
             self.poisoned = _with(self.features, rows, features), _with(self.labels, rows, labels)
 
     def use_poison(self, active: bool) -> None:

@@ -1,6 +1,7 @@
 """One simulated run, a round at a time."""
 
 import math
+from collections import ChainMap
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import cached_property
@@ -15,6 +16,7 @@ from fedmeld.models.naming import layers_of
 from fedmeld.models.tensors import Array
 from fedmeld.round.update import Update
 from fedmeld.server.server import Server
+from fedmeld.simulation import backdoors  # noqa: F401  (registers them)
 from fedmeld.simulation.attacks import Attack, View
 from fedmeld.simulation.clients import SimulatedClients
 from fedmeld.simulation.evaluation import Evaluator, Scores
@@ -24,7 +26,7 @@ from fedmeld.simulation.models.choice import simulated_model
 from fedmeld.simulation.setup import Setup
 from fedmeld.specs.text import one
 from fedmeld.steps.base import State
-from fedmeld.steps.clients import Trained
+from fedmeld.steps.clients import ClientAlgorithm, Trained
 from fedmeld.steps.dp_sgd import DPSGD
 from fedmeld.steps.privacy import PrivateMean
 from fedmeld.steps.sampling import Uniform
@@ -126,13 +128,17 @@ class Simulation:
         present = [client for client, draw in zip(invited, silent, strict=True) if draw >= setup.dropouts]
         model, replies = self.model.vector(server.model), dict[int, _Reply]()
         self.clients.use_poison(self.attacking())
+
+        def told(client: int) -> State:
+            return server.instructions(names[client]).arrays if self.strategy.algorithms else {}
+
         for members, block, trained in self.clients.in_blocks(
             lambda members, block: (members, block, block.run()),
             present,
             model,
             server.round,
             (setup.seed, _BATCHES, server.round),
-            lambda client: server.instructions(names[client]).arrays if self.strategy.algorithms else {},
+            told,
             {k: 1 - effort for k, draw, effort in zip(invited, slow, efforts, strict=True) if draw < setup.stragglers},
         ):
             replies |= {client: _Reply(block, trained, row) for row, client in enumerate(members)}
@@ -143,10 +149,20 @@ class Simulation:
                 for client, (block, trained, row) in replies.items()
             ]
 
+        def retrain(extra: ClientAlgorithm) -> Array:
+            def work(members: list[int], block: Clients) -> dict[int, Array]:
+                return dict(zip(members, block.train(block.start, [*block.algorithms, extra]).w, strict=True))
+
+            own, seed = sorted(self.attackers.intersection(present)), (setup.seed, _BATCHES, server.round)
+            trained = ChainMap(*self.clients.in_blocks(work, own, model, server.round, seed, told))
+            deltas: Array = (np.stack([trained[client] for client in own]) - model)[:, self.model.packing.shared]
+            return deltas
+
         vectors = {client: reply.trained.w[reply.row] for client, reply in sorted(replies.items())}
         honest = [vector for client, vector in vectors.items() if client not in self.attackers]
         if self.attack and self.attacking() and honest and len(honest) < len(vectors):
-            self._attack(self.attack, model, honest, [vectors[k] for k in vectors if k in self.attackers], updates, rng)
+            own = [vectors[k] for k in vectors if k in self.attackers]
+            self._attack(self.attack, model, honest, own, updates, retrain, rng)
         states = {client: state for client, reply in replies.items() if (state := reply.block.states[reply.row])}
         if self.attack and self.attack.looks_back:
             states[_ALL_ATTACKERS] = {"model": model[self.model.packing.shared]}
@@ -159,6 +175,7 @@ class Simulation:
         honest: Sequence[Array],
         own: Sequence[Array],
         updates: Callable[[], list[Update]],
+        retrain: Callable[[ClientAlgorithm], Array],
         rng: np.random.Generator,
     ) -> None:
         """Overwrite the attackers' vectors."""
@@ -178,7 +195,9 @@ class Simulation:
 
         deltas = np.stack([w[shared] for w in (*honest, *own)])
         deltas -= model[shared]
-        view = View(deltas[: len(honest)], deltas[len(honest) :], rng, probe, model[shared], *self._start)
+        view = View(
+            deltas[: len(honest)], deltas[len(honest) :], rng, probe, model[shared], *self._start, retrain=retrain
+        )
         if attack.looks_back:
             view.last_move = view.model - self.clients.states.get(_ALL_ATTACKERS, {}).get("model", view.model)
         send(attack.forge(view))

@@ -2,6 +2,7 @@
 
 from fedmeld.steps import (  # noqa: F401
     averages,
+    backdoors,
     ban,
     clients,
     clipping,

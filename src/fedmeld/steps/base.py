@@ -20,7 +20,7 @@ from fedmeld.specs.base import Count, Family, Positive, Spec
 
 State = dict[str, Array]
 
-PRESETS = {"robust": "screened_mean", "few_sites": "anchored_mean"}
+PRESETS = {"robust": "screened_mean", "few_sites": "anchored_mean", "no_backdoor": "conforming_mean(f=0.3)"}
 STEPS = Family("step", "nnm(f=2), median", PRESETS)
 
 
