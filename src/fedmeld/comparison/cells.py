@@ -8,6 +8,7 @@ from itertools import product
 from typing import Any, NamedTuple
 
 from fedmeld import __version__
+from fedmeld.comparison.budgets import private_strategies
 from fedmeld.comparison.grid import MOST_CELLS, Grid
 from fedmeld.data.source import Source
 from fedmeld.errors import InvalidValueError
@@ -59,9 +60,13 @@ def with_f(strategy: Strategy, f: float) -> Strategy:
 
 def cells_of(grid: Grid, source: Source) -> list[Cell]:
     clients = grid.clients or len(source.site_names) or DEFAULT_CLIENTS
-    given = grid.strategies or (FEW_SITES_STRATEGIES if clients <= FEW_SITES else STRATEGIES)
-    strategies = _labelled(given, Strategy.of)
-    named = ATTACKS if grid.attacks is None else grid.attacks
+    given = grid.strategies or (
+        ["mean"] if grid.epsilon else FEW_SITES_STRATEGIES if clients <= FEW_SITES else STRATEGIES
+    )
+    strategies = _labelled(given, Strategy.of) | {
+        text: form.strategy for text, form in private_strategies(grid).items()
+    }
+    named = ATTACKS if grid.attacks is None and not grid.epsilon else grid.attacks or ()
     attacks = _labelled([item for item in named if item not in (None, CLEAN)], partial(one, kind=Attack))
     skews = grid.partitions or (["sites"] if source.site_names else ["iid", "dirichlet(0.5)"])
     partitions = _labelled(skews, partial(one, kind=Partition))

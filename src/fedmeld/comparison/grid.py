@@ -46,6 +46,9 @@ class Grid(Experiment):
     lr: Annotated[tuple[Positive, ...], BeforeValidator(_numbers), Field(min_length=1)] = setting(  # type: ignore[assignment]
         (0.1,), "The clients' rate, or several such as 0.03,0.1 to tune for each strategy."
     )
+    epsilon: Annotated[tuple[Positive, ...], BeforeValidator(_numbers)] = setting(
+        (), "Privacy budgets, such as 1,3,8. Each strategy is also run with each kind of privacy at each."
+    )
     rounds: Count = setting(30, "Rounds in each run.")
     target: float | None = setting(
         None, "The value to count rounds to. By default 95% of the best gain without attack."

@@ -7,6 +7,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from fedmeld.comparison.budgets import WHOM
 from fedmeld.comparison.cells import CLEAN
 from fedmeld.comparison.ranking import Ranking, Scenario
 from fedmeld.comparison.verdict import formatter, table_of, verdict_of
@@ -37,6 +38,8 @@ def write_comparison(ranking: Ranking, folder: Path) -> Path:
         both = [sheet("", view["curves"], 1030), sheet("", view["curve_key"], 1030)]
         figures[f"curves {view['title']}"] = sheet("Learning curves", both, 0)
         figures[f"labels {view['title']}"] = sheet("Labels", [view["mix"][0], sheet("", view["mix"][1], 500)], 0)
+    if budgets := _budgets(ranking):
+        figures["score against epsilon"] = sheet("Score against ε", [budgets[0], sheet("", budgets[1], 330)], 0)
     cells = [
         {name: value for name, value in cell.items() if not isinstance(value, dict | list)}
         | {f"{rows}_{name}": value for rows in ("test", "validation") for name, value in cell.get(rows, {}).items()}
@@ -47,7 +50,11 @@ def write_comparison(ranking: Ranking, folder: Path) -> Path:
         {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in r.items()} for r in standings
     ]
     seeds = len({cell["seed"] for cell in results["cells"]})
-    private = [standing for standing in ranking.standings if math.isfinite(standing.would_be_site_epsilon)]
+    private = [
+        standing
+        for standing in ranking.standings
+        if math.isfinite(min(standing.would_be_site_epsilon, standing.would_be_record_epsilon))
+    ]
     texts = {
         RESULTS: json.dumps({**results, "ranking": finite}, allow_nan=False),
         "ranking.csv": as_csv(standings),
@@ -55,7 +62,7 @@ def write_comparison(ranking: Ranking, folder: Path) -> Path:
         "ranking.tex": as_latex(*table),
         PAGE: page(
             "comparison.html", verdict=verdict_of(ranking), table=table, views=views, results=results, seeds=seeds,
-            private=private,
+            private=private, budgets=budgets, whom=WHOM,
         ),
     }  # fmt: skip
     return write_all(folder, texts, figures)
@@ -86,6 +93,19 @@ def _view(ranking: Ranking, scenario: Scenario) -> dict[str, Any]:
             if cell.get("timeline", {}).get("clients")
         ],
     }
+
+
+def _budgets(ranking: Ranking) -> tuple[Figure, list[Figure]] | None:
+    """The chart of score against ε, and its key."""
+    if not ranking.budgets:
+        return None
+    points = {f"each {kind}": [(e, s.worst) for e, s in found.items()] for kind, found in ranking.budgets.items()}
+    largest = max(epsilon for found in ranking.budgets.values() for epsilon in found)
+    for plain in [s for s in ranking.standings if s.strategy not in ranking.results["budgets"] and not s.failure][:1]:
+        points["no privacy"] = [(0, plain.worst), (largest, plain.worst)]
+    lines = [charts.Line(style, [found]) for style, found in enumerate(points.values())]
+    chart = charts.curves(ranking.metric.replace("_", " "), lines, formatter(ranking.metric), axis="ε")
+    return chart, [charts.line_key(style, label) for style, label in enumerate(points)]
 
 
 def _named(attack: str) -> str:

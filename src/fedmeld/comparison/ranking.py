@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from statistics import fmean, stdev
 from typing import Any
 
+from fedmeld.comparison.budgets import best_by_budget
 from fedmeld.comparison.cells import ALONE, CLEAN, POOLED
 
 Runs = list[dict[str, Any]]
@@ -36,6 +37,8 @@ class Standing:
     attack_success: float = math.nan
     would_be_site_epsilon: float = math.inf
     """What a run would cost with secret noise. A simulation's own is repeatable."""
+    would_be_record_epsilon: float = math.inf
+    """Likewise for each row, under `dp_sgd`, at the site where it is highest."""
     seconds: float = math.nan
     """Of processor time, for a run without attack."""
     diverged: int = 0
@@ -86,6 +89,9 @@ class Ranking:
         self.scenarios = [self._scenario(*place, found, baselines[place[0]]) for place, found in cells.items()]
         self.standings = _best_first([self._overall(label) for label in next(iter(cells.values()))])
         each = [scenario.baselines for scenario in self.scenarios]
+        finished = {standing.strategy: standing for standing in self.standings if standing.merit > -math.inf}
+        self.budgets = best_by_budget(results.get("budgets", {}), finished)
+        """For each kind of privacy and each ε, the best strategy."""
         self.baselines = {name: _mean([found[name] for found in each]) for name in each[0]}
 
     def value(self, cell: Mapping[str, Any], rows: str = "test") -> float:
@@ -98,10 +104,13 @@ class Ranking:
         return value
 
     def leaders(self) -> list[Standing]:
-        """The best, and those that it cannot be told apart from."""
+        """The best, and those that it cannot be told apart from. Given budgets, of those within the strictest."""
         from scipy.special import stdtrit
 
         usable = [standing for standing in self.standings if standing.merit > -math.inf]
+        if budgets := self.results.get("budgets"):
+            strictest = min(epsilon for _, epsilon in budgets.values())
+            usable = [s for s in usable if s.strategy in budgets and budgets[s.strategy][1] == strictest]
         least = 4 / self.results["rows"]["validation"] if self.results["classes"] and self.sign > 0 else 0
 
         def close(other: Standing) -> bool:
@@ -182,6 +191,7 @@ class Ranking:
         standing.attack_success = max((fmean(found) for found in successes if found), default=math.nan)
         costs = (cell.get("would_be_site_epsilon", cell.get("epsilon")) for cell in everything)  # format 1's name
         standing.would_be_site_epsilon = max(math.inf if cost is None else cost for cost in costs)
+        standing.would_be_record_epsilon = max(c["test"].get("would_be_record_epsilon", math.inf) for c in everything)
         standing.seconds = min(cell["seconds"] for cell in clean)
         standing.merits = [
             self.sign * self.value(cell, "validation") for cell in min(attacks.values(), key=self._merit)
@@ -200,6 +210,7 @@ class Ranking:
         for name in ("worst", "clean", "worst_tenth", "rounds_to_target", "attack_success", "seconds"):
             setattr(overall, name, _mean([getattr(standing, name) for standing in each]))
         overall.would_be_site_epsilon = max(standing.would_be_site_epsilon for standing in each)
+        overall.would_be_record_epsilon = max(standing.would_be_record_epsilon for standing in each)
         overall.by_attack = {attack: _mean([s.by_attack[attack] for s in each]) for attack in hardest.by_attack}
         overall.diverged = sum(standing.diverged for standing in each)
         overall.failure = next((standing.failure for standing in each if standing.failure), None)

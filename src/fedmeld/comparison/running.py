@@ -11,6 +11,7 @@ import numpy as np
 
 from fedmeld import __version__
 from fedmeld.checkpoints.snapshot import FORMAT, now, sealed, unsealed
+from fedmeld.comparison.budgets import private_strategies
 from fedmeld.comparison.cells import CLEAN, Cell, cells_of
 from fedmeld.comparison.grid import Grid
 from fedmeld.comparison.measuring import Result
@@ -61,6 +62,7 @@ def run_grid(
         "rounds": grid.rounds,
         "target": grid.target,
         "callables": {cell.strategy: _callables(cell) for cell in cells if _callables(cell)},
+        "budgets": {text: form[:2] for text, form in private_strategies(grid).items()},
         "reused": len(distinct) - len(missing),
         "cells": [cell.place() | {"steps": str(cell.setup.strategy)} | results[cell.key] for cell in cells],
     }

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
+from fedmeld.comparison.budgets import in_words
 from fedmeld.comparison.ranking import Ranking, Standing
 from fedmeld.report.files import Verdict
 
@@ -12,6 +13,10 @@ _SHARES = ("accuracy", "balanced_accuracy", "attack_success")
 
 def formatter(metric: str) -> Callable[[float], str]:
     return lambda value: "–" if math.isnan(value) else f"{value:.1%}" if metric in _SHARES else f"{value:.4g}"
+
+
+def _epsilon(value: float) -> str:
+    return f"{value:.3g}" if math.isfinite(value) else "–"
 
 
 class Table(NamedTuple):
@@ -35,7 +40,8 @@ def table_of(ranking: Ranking, standings: Sequence[Standing], baselines: Mapping
             "worst tenth": shown(s.worst_tenth),
             "backdoor": formatter("attack_success")(s.attack_success),
             f"rounds to {shown(ranking.target)}": rounds,
-            "would-be ε": f"{s.would_be_site_epsilon:.3g}" if math.isfinite(s.would_be_site_epsilon) else "–",
+            "would-be ε, site": _epsilon(s.would_be_site_epsilon),
+            "would-be ε, row": _epsilon(s.would_be_record_epsilon),
             "lr": f"{s.lr:g}" if tuned else "–",
             "seconds": f"{s.seconds:.2g}" if s.seconds < 100 else f"{s.seconds:.0f}",
             "diverged": str(s.diverged or "–"),
@@ -68,6 +74,13 @@ def verdict_of(ranking: Ranking) -> Verdict:
         sentences.append(
             f"The plain mean has {shown(plain.worst)}" + f" and {shown(plain.clean)}" * (len(best.by_attack) > 1) + "."
         )
+    if ranking.budgets:
+        sentences.insert(
+            0, f"It is the best at ε = {ranking.results['budgets'][best.strategy][1]:g}, the strictest budget."
+        )
+        sentences += in_words(
+            {kind: {e: s.worst for e, s in found.items()} for kind, found in ranking.budgets.items()}, shown
+        )
     if len(ranking.scenarios) > 1:
         sentences.append(f"These are means over {len(ranking.scenarios)} settings.")
     if len(best.merits) == 1 and len(ranking.standings) > 1:
@@ -76,7 +89,9 @@ def verdict_of(ranking: Ranking) -> Verdict:
         rivals = "; ".join(standing.strategy for standing in leaders[1:])
         sentences.append(f"With {len(best.merits)} seeds it cannot be told apart from: {rivals}.")
     elif len(ranking.standings) > 1:
-        sentences.append(f"It is clearly ahead of the others over {len(best.merits)} seeds.")
+        sentences.append(
+            f"It is clearly ahead of the others{' at that ε' * bool(ranking.budgets)} over {len(best.merits)} seeds."
+        )
     sentences += [
         f"Its worst case is no better than this baseline: {name}, with {shown(value)}."
         for name, value in list(ranking.baselines.items())[1::2]

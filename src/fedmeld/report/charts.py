@@ -67,8 +67,10 @@ def _swatch(colour: str, label: str, **style: object) -> Figure:
     )
 
 
-def curves(title: str, lines: Sequence[Line], shown: Format, span: tuple[float, float] | None = None) -> Figure:
-    """Values by round. Those outside `span` are drawn at its edge."""
+def curves(
+    title: str, lines: Sequence[Line], shown: Format, span: tuple[float, float] | None = None, axis: str = "round"
+) -> Figure:
+    """Values by round, or along another axis. Those outside `span` are drawn at its edge."""
     width, height, left, top, right, bottom = 330, 220, 52, 26, 320, 184
     points = np.array([point for line in lines for run in line.runs for point in run] or [(1, 0)], float)
     low, high = span or (points[:, 1].min(), points[:, 1].max())
@@ -83,12 +85,16 @@ def curves(title: str, lines: Sequence[Line], shown: Format, span: tuple[float, 
 
     parts = [
         text(left, 10, title, most=40, font_weight=600),
-        text((left + right) / 2, 212, "round", "middle", fill=MUTED),
+        text((left + right) / 2, 212, axis, "middle", fill=MUTED),
     ]
     for y in ticks(low, high, 6):
         parts.append(element("path", d=path((0, last), (y, y)), stroke=GRID))
         parts.append(text(left - 6, at(0, y)[1], shown(y), "end", fill=MUTED))
-    parts += [text(at(x, 0)[0], 196, f"{x:.0f}", "middle", fill=MUTED) for x in ticks(0, last, 5) if x == round(x)]
+    parts += [
+        text(at(x, 0)[0], 196, f"{x:g}", "middle", fill=MUTED)
+        for x in ticks(0, last, 5)
+        if x == round(x) or axis != "round"
+    ]
     for style, runs in reversed(lines):
         by_round = defaultdict(list)
         for x, y in (point for run in runs for point in run):

@@ -9,7 +9,7 @@ from fedmeld.simulation.setup import Experiment, flag_of
 from fedmeld.specs.base import Spec
 from fedmeld.strategy import Strategy
 
-_NUMBER_LISTS = ("seeds", "attackers", "lr")
+_NUMBER_LISTS = ("seeds", "attackers", "lr", "epsilon")
 
 
 def command_for(settings: Experiment, imports: Sequence[str] = ()) -> str:
