@@ -62,6 +62,15 @@ def test_being_left_out_is_no_evidence():
     assert served(fm.Strategy(Picky(), "krum")).suspects == {}
 
 
+@pytest.mark.parametrize("count", [3, 5, 20])
+@pytest.mark.parametrize("rate", [1, 0.3])
+def test_honest_clients_who_balance_one_another_are_not_named(count, rate, rng):
+    server, aims = fm.Server(np.zeros(SIZE), "ban"), rng.normal(1, 1, (count, SIZE))
+    for _ in range(25):
+        server.step([fm.Update(delta=rate * (aim - server.model), client=k) for k, aim in enumerate(aims)])
+    assert server.suspects == {}
+
+
 def test_a_large_site_may_move_further():
     server = fm.Server(np.ones(SIZE))
     for _ in range(10):

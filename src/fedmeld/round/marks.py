@@ -31,7 +31,9 @@ class Crowd(NamedTuple):
     """The highest median norm of the run so far."""
     growth: float
     """The power of its weight with which a client's norm grows: 1 if each takes a step for each batch of its rows."""
+    size: int
     agreement: float
+    wide_agreement: float
     likeness: float
     steadiness: float
 
@@ -39,13 +41,13 @@ class Crowd(NamedTuple):
     def of(clients: Sequence[tuple[Signs, "Habits"]], longest: float) -> "Crowd | None":
         if len(clients) < _FEWEST:
             return None
-        rows = sorted((own.weight, own.norm, own.agreement, own.likeness, past.repeats(own)) for own, past in clients)
+        rows = sorted((own.weight, own.norm, *own[2:5], past.repeats(own)) for own, past in clients)
         weights, norms, *angles = zip(*rows, strict=True)
         half, norm, growth = len(rows) // 2, median_high(norms), 0.0
         light, short, heavy, long = map(median_high, (weights[:half], norms[:half], weights[-half:], norms[-half:]))
         if 0 < 1.2 * light < heavy and 0 < short < long:
             growth = min(math.log(long / short) / math.log(min(heavy / light, 1e100)), 1)
-        return Crowd(norm, max(norm, longest), growth, *map(median_high, angles)) if norm else None
+        return Crowd(norm, max(norm, longest), growth, len(rows), *map(median_high, angles)) if norm else None
 
 
 @dataclass(slots=True)
@@ -111,8 +113,13 @@ class Habits:
             reason = f"its updates point against the others', at a cosine of {cosine:.2f}"
             if crowd.agreement > 0.5 and max(cosine, own.wide_agreement) < -0.5:
                 mark = Mark(1, reason, own_doing=True)
-            elif cosine < -0.8:
-                mark = Mark(min((-0.8 - cosine) / 0.15, 1) if own.wide_agreement < -0.35 else -0.25, reason, True)
+            elif crowd.agreement < -0.5 and own.wide_agreement > crowd.wide_agreement - 0.6:
+                pass  # once the model has settled, the deltas sum to zero, and so each opposes the rest
+            elif cosine < -0.8 and own.wide_agreement < -0.35:
+                # A site that outweighs the rest balances them on its own.
+                mark = Mark(min((-0.8 - cosine) / 0.15, 1), reason, own_doing=own.weight < max(crowd.size / 3, 2))
+            elif cosine < -0.8:  # a few others decide the sum, and may be framing it
+                mark = Mark(0.75 if cosine < -0.95 and own.wide_agreement < -0.05 else -0.25, reason)
         self.opposed = bool(mark)
         if not mark:
             self.agreement = cosine if usual is None else usual + 0.2 * (cosine - usual)
