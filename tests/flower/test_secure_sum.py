@@ -16,6 +16,7 @@ from isolation import needs_ray, run_isolated
 from secure_app import client_app, push_or_drop_out, serve
 
 import fedmeld as fm
+from fedmeld.flower import mods
 
 pytestmark = pytest.mark.filterwarnings("ignore:With .* clients a round")
 
@@ -88,11 +89,49 @@ def test_what_cannot_be_established_is_refused(text, unmodded, cause, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("workflow", "cause"), [({"modulus_range": 2**23}, "would overflow"), ({"quantization_range": 4}, "swamp the clip")]
+    ("workflow", "cause"),
+    [
+        ({"modulus_range": 2**24}, "would overflow"),
+        ({"modulus_range": 2**40, "quantization_range": 2**31}, "would overflow"),
+        ({"quantization_range": 7}, "swamp the clip"),
+    ],
 )
 def test_a_site_refuses_a_quantiser_that_does_not_fit(workflow, cause, caplog):
-    assert run("private_mean(1)", [client_app(push_or_drop_out)] * 3, workflow=workflow).epsilon() == 0
+    assert run("private_mean(1)", [client_app(push_or_drop_out)] * 4, workflow=workflow).epsilon() == 0
     assert cause in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("record", "key", "value", "odd"),
+    [("fitres.num_examples", "num_examples", 7, 1), ("fitres.metrics", "fedmeld.clipped", 0.0, 3)],
+)
+def test_sites_that_claim_other_weights_or_no_scale_are_refused(record, key, value, odd):
+    def misreporting(message, context, call_next):
+        reply = mods.secaggplus_mod(message, context, call_next)
+        if record in reply.content:
+            reply.content[record][key] = value
+        return reply
+
+    apps = [client_app(push_or_drop_out, misreporting)] * odd + [client_app(push_or_drop_out)] * (3 - odd)
+    with pytest.raises(fm.StrategyError, match="equal weights"):
+        run("private_mean(1)", apps)
+
+
+def test_a_model_that_is_not_finite_is_sent_as_zeros():
+    assert mods._clipped([np.array([1, np.nan])], [np.zeros(2)], [0], 1)[0].tolist() == [0, 0]
+
+
+def test_the_bound_leaves_room_for_a_step_of_rounding_in_every_value():
+    settings = {"target_range": 40, "max_weight": 2, "sample_num": 3, "mod_range": 128, "clipping_range": 12}
+    step = 2 * 3 / 40
+    assert mods._fitted(3, 100, settings) == pytest.approx((2, 3 - 10 * step, 12 / 3))
+
+
+@pytest.mark.parametrize("trained", [[np.zeros(1)], [np.zeros(4), np.zeros(4)]])
+def test_a_site_with_another_model_drops_out(trained, caplog):
+    apps = [client_app(lambda site, model: [model[0] + 0.3] if site else trained)] * 3
+    np.testing.assert_allclose(run("private_mean(1, 0)", apps).model[0], 0.2, atol=1e-5)
+    assert "other tensors or shapes" in caplog.text
 
 
 def test_a_sum_that_holds_an_ineligible_site_is_not_released(tmp_path):

@@ -93,9 +93,9 @@ def test_the_whole_run_costs_one_gaussian_release_and_then_ends():
 
 
 def test_a_run_that_starts_from_a_spent_one_cannot_afford_its_first_round(tmp_path):
-    run(server := fm.Server(np.zeros(1), blt(4, epsilon=3), checkpoints=tmp_path), 1)
+    run(server := fm.Server(np.zeros(1), blt(4, noise_multiplier=9), checkpoints=tmp_path), 1)
     with pytest.raises(fm.BudgetError, match="budget of 3"):
-        fm.Server(server.model, blt(4, epsilon=3), checkpoints=tmp_path, existing="move").step([])
+        fm.Server(server.model, blt(4, epsilon=3), checkpoints=tmp_path, existing="move").select(NAMES)
 
 
 @pytest.mark.parametrize("sampler", ["uniform(2), ", "uniform(0.34), "])
@@ -118,13 +118,42 @@ def test_an_ineligible_client_is_rejected_and_counts_as_zero(arrive, invites):
     def step(*names):
         if invites:
             server.invite(names)
-        return server.step(arrive([bytes(fm.Update(delta=np.ones(1), client=name)) for name in names]))
+        return server.step(arrive([bytes(fm.Update(delta=np.ones(1) / ord(name), client=name)) for name in names]))
 
     step("a")
     report = step("a", "b")
-    assert (report.accepted, server.model[0]) == (["b"], 1.5)
+    assert (report.accepted, server.model[0]) == (["b"], pytest.approx(1 / ord("a") + 1 / ord("b") / 2))
     assert "min_separation is 3" in report.rejected["a"]
     assert (step("a").accepted, step("a").accepted) == ([], ["a"])
+    assert "took part 1 releases ago" in server.ineligible("a".split())["a"]
+
+
+def test_a_place_that_nobody_can_fill_counts_as_zero():
+    server = fm.Server(np.zeros(1), blt(sampler="uniform(4), ", noise_multiplier=0))
+    for _ in range(2):
+        server.step([fm.Update(delta=np.ones(1), client=name) for name in server.select(NAMES)])
+    assert server.model[0] == 4 / 4 + 2 / 4
+
+
+def test_with_one_turn_each_a_newcomer_is_eligible():
+    assert sorted(itertools.chain(*run(fm.Server(np.zeros(1), blt(8, 1, max_participations=1)), 5))) == NAMES
+
+
+@pytest.mark.parametrize(("separation", "remembered"), [(1, 0), (2, 2)])
+def test_the_ledger_holds_only_the_turns_that_matter(separation, remembered, tmp_path):
+    server = fm.Server(np.zeros(1), blt(8, separation, ""), checkpoints=tmp_path)
+    for name in NAMES:
+        run(server, 1, [name])
+    assert len(json.loads((tmp_path / "privacy-ledger.json").read_bytes())["series"]["turns"]) == remembered
+
+
+def test_another_rule_cannot_borrow_the_noise():
+    class _Borrows(fm.Rule):
+        def combine(self, cohort, context):
+            return blt().rule.combine(cohort, context)
+
+    with pytest.raises(fm.StrategyError, match="private_mean itself"):
+        fm.Server(np.zeros(1), _Borrows()).step([np.ones(1)])
 
 
 def test_a_turn_is_used_whatever_the_client_sends():
@@ -150,14 +179,15 @@ def test_a_repeated_or_rewound_round_uses_up_turns_and_rounds(tmp_path):
         server.step(updates)
 
 
-def test_a_fork_that_takes_a_client_meanwhile_stops_the_round():
-    server = fm.Server(np.zeros(1), blt(sampler=""))
+@pytest.mark.parametrize(("rounds", "cause"), [(8, "Another server"), (1, "planned for 1")])
+def test_a_fork_that_takes_a_client_or_the_last_round_meanwhile_stops_the_round(rounds, cause):
+    server = fm.Server(np.zeros(1), blt(rounds, sampler=""))
 
     def updates():
         yield fm.Update(np.ones(1), client="a")
         copy.copy(server).step([fm.Update(np.ones(1), client="a")])
 
-    with pytest.raises(fm.RoundError, match="Another server"):
+    with pytest.raises(fm.RoundError, match=cause):
         server.step(updates())
 
 
@@ -168,6 +198,7 @@ def test_the_buffers_restart_when_another_process_takes_a_turn(tmp_path):
     first = server.model
     run(server, 1)
     assert abs(np.corrcoef(first, server.model - first)[0, 1]) < 0.03
+    assert (server.model - first).std() == pytest.approx(first.std(), rel=0.02)
 
 
 def test_no_file_holds_the_buffers_and_twins_get_other_noise(tmp_path):

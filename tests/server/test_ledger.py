@@ -10,11 +10,13 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from filelock import FileLock, Timeout
 
 import fedmeld as fm
 from fedmeld.checkpoints.folder import LEDGERS
 from fedmeld.checkpoints.overview import overview
 from fedmeld.privacy import accounting
+from fedmeld.privacy.spent import Spent, most_spent
 
 pytestmark = pytest.mark.filterwarnings("ignore:With .* clients a round")
 PRIVATE, SAMPLED = "private_mean(1, 8)", "poisson(0.5), private_mean(1, 8)"
@@ -78,12 +80,17 @@ def test_a_replaced_round_and_a_single_save_know_the_later_releases(tmp_path):
     assert [fm.Server.load(one).epsilon() for one in (tmp_path, *tmp_path.glob("replaced-*"))] == [cost(6)] * 2
 
 
-def test_forks_at_the_same_time_lose_no_charge(tmp_path):
-    started(tmp_path, 0)
-    accounts = [fm.Server.load(tmp_path, checkpoints=None)._account for _ in range(4)]
-    with ThreadPoolExecutor(4) as pool:
-        list(pool.map(lambda account: account.update(lambda spent: spent.plus(8.0, 1.0)), accounts * 5))
-    assert fm.Server.load(tmp_path).epsilon() == cost(20)
+def test_a_charge_holds_the_lock_of_every_folder_even_a_newer_one(tmp_path):
+    account = started(tmp_path / "run", 0)._account
+    advance(fm.Server.load(tmp_path / "run", checkpoints=tmp_path / "fork"))
+
+    def charge(spent):
+        for folder in tmp_path.iterdir():
+            with ThreadPoolExecutor(1) as other, pytest.raises(Timeout):
+                other.submit(FileLock(folder / ".ledger.lock").acquire, timeout=0).result()
+        return spent.plus(8.0, 1.0)
+
+    assert account.update(charge).ledger == {(8, 1): 2}
 
 
 def test_forks_share_the_budget(tmp_path):
@@ -130,6 +137,13 @@ def test_the_later_of_the_two_copies_counts(name, tmp_path):
     server.propose([np.ones(4)])
     (tmp_path / name).write_bytes(stale)
     assert fm.Server.load(tmp_path).epsilon() == cost(3)
+
+
+def test_a_round_saved_before_another_kind_of_release_adds_nothing(tmp_path):
+    server = started(tmp_path, 1, SAMPLED)
+    release(server, server.select(NAMES))
+    assert most_spent(Spent({(8, 1): 2}), Spent({(8, 0.5): 0})).ledger == {(8, 1): 2, (8, 0.5): 0}
+    assert fm.Server.load(tmp_path, 1).epsilon() == cost(1, 1)
 
 
 def test_a_ledger_of_format_1_takes_the_charges_of_forks(tmp_path):
@@ -188,6 +202,28 @@ def test_only_the_first_draw_since_a_release_amplifies(between):
     server.invite(server.select(NAMES)[1:])
     assert release(server, server.select(NAMES)) == cost(2, 1)
     assert release(server, server.select(NAMES)) == cost(2, 2)
+
+
+def test_after_a_discarded_release_select_draws_afresh():
+    server = started(rounds=0, strategy=SAMPLED)
+    server.select(NAMES)
+    server.propose([])
+    assert release(server, server.select(NAMES)) == cost(0, 2)
+
+
+def test_a_round_that_cannot_be_released_costs_nothing(tmp_path):
+    server = started(tmp_path, 1)
+    with pytest.raises(fm.RoundError, match="needs a size"):
+        server.step([])
+    advance(fm.Server.load(tmp_path))
+    with pytest.raises(fm.CheckpointError, match="taken over"):
+        advance(server)
+    assert server.epsilon() == cost(2)
+
+
+def test_swamping_noise_is_announced_before_anyone_trains():
+    with pytest.warns(fm.FedmeldWarning, match="With 2 clients"):
+        started(rounds=0).select(NAMES[:2])
 
 
 def test_a_copy_cannot_use_the_same_draw_again():

@@ -29,7 +29,7 @@ class Spent(NamedTuple):
 
     def voided(self) -> "Spent":
         """With a release that had no noise, so that ε is infinite."""
-        return self if _NO_NOISE in self.ledger else self.plus(*_NO_NOISE)
+        return self.plus(*_NO_NOISE)
 
 
 def most_spent(*records: Spent) -> Spent:

@@ -53,9 +53,8 @@ def draw(now: Snapshot, names: list[str], size: int | None, barred: Collection[s
         expected = places(sampler.size, len(names))
         sampler = sampler.model_copy(update={"size": expected})
     if sampler and invited:
-        context = contexts[0] if strategy.sampler else Context(now.round, seed=contexts[0].seed)
-        context.secret = strategy.privacy.secret("selection", now.round)
-        invited = sorted(set(sampler.draw(invited, context)))
+        contexts[0].secret = strategy.privacy.secret("selection", now.round)
+        invited = sorted(set(sampler.draw(invited, contexts[0])))
         expected = expected if barred and hasattr(sampler, "size") else len(invited)
     if isinstance(sampler, Poisson):
         expected = sampler.rate * (now.settings.population or len(names))

@@ -56,7 +56,7 @@ class _ServerSetting(Setting):
 
     def close(self, contexts: Sequence[Context], names: Collection[str], size: int) -> None:
         clients = {*names, *self.absent} if self.invited is None else self.invited
-        super().close(contexts, names, len(clients) if self.absent and self.invited is None else size)
+        super().close(contexts, names, len(clients))
         if self.books:
             self.books.clients = clients
 

@@ -85,7 +85,7 @@ class PrivateMean(Additive):
         assert self.rounds
         separation = min(self.min_separation, self.rounds)
         turns = min(-(-self.rounds // separation), self.max_participations or self.rounds)
-        return Correlated(**settings, sampling_rate=1.0, separation=separation, participations=turns)
+        return Correlated(**settings, sampling_rate=sampling_rate, separation=separation, participations=turns)
 
     def objection(self, other: Step) -> str | None:
         if isinstance(other, Filter) and (not other.per_client or hasattr(other, "f")):
