@@ -125,7 +125,7 @@ def test_an_ineligible_client_is_rejected_and_counts_as_zero(arrive, invites):
     assert (report.accepted, server.model[0]) == (["b"], pytest.approx(1 / ord("a") + 1 / ord("b") / 2))
     assert "min_separation is 3" in report.rejected["a"]
     assert (step("a").accepted, step("a").accepted) == ([], ["a"])
-    assert "took part 1 releases ago" in server.ineligible("a".split())["a"]
+    assert "took part 1 releases ago" in server.ineligible(["a"])["a"]
 
 
 def test_a_place_that_nobody_can_fill_counts_as_zero():

@@ -40,8 +40,7 @@ def as_updates(
     names = [name for name, _ in summed]
     if len(means) != len(names) or not set(names) <= set(invited) or server.ineligible(names):
         raise RoundError("The secure sum holds an update that must be left out, and cannot be taken apart.")
-    [(scale, _)], mean, trained = claims, means[0].model, set(server.layout.trained.indices)
+    [(scale, _)], mean = claims, means[0].model
     assert isinstance(scale, float)
-    tensors = [read_whole(one) / scale if place in trained else one for place, one in enumerate(mean.tensors)]
-    delta = mean._replace(tensors=tensors)
+    delta = mean._replace(tensors=[read_whole(tensor) / scale for tensor in mean.tensors])
     return [replace(update, model=None, delta=delta) for update in means]
