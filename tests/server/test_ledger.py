@@ -93,6 +93,18 @@ def test_a_charge_holds_the_lock_of_every_folder_even_a_newer_one(tmp_path):
     assert account.update(charge).ledger == {(8, 1): 2}
 
 
+def test_a_charge_made_while_another_waits_for_the_lock_is_kept(tmp_path, monkeypatch):
+    first, second = started(tmp_path, 0), fm.Server.load(tmp_path, checkpoints=None)
+
+    def late(path):
+        monkeypatch.undo()
+        advance(second)
+        return FileLock(path)
+
+    monkeypatch.setattr("fedmeld.checkpoints.account.FileLock", late)
+    assert advance(first).epsilon() == cost(2)
+
+
 def test_forks_share_the_budget(tmp_path):
     started(tmp_path, 1, "private_mean(1, epsilon=1, rounds=2)")
     first, second = (fm.Server.load(tmp_path, checkpoints=None) for _ in range(2))
