@@ -12,7 +12,7 @@ import numpy as np
 
 import fedmeld as fm
 
-FIRST_SEED = 20
+FIRST_SEED = 30
 """The presets were tuned on the seeds below this."""
 
 MANY = {"clients": 20, "rounds": 100, "local_steps": 3, "lr": 0.3}
@@ -25,7 +25,7 @@ ROBUST = {
                "disguised('noise')"],
 }  # fmt: skip
 PEERS = {
-    strategy: [None, "label_flip", "scale(-1)", "searched_ipm", "undo"]
+    strategy: [None, "label_flip", "searched_ipm", "disguised"]
     for strategy in ("arc, caf(f=4)", "arc, nnm, trimmed_mean(f=4)", "trimmed_mean(f=4)", "multi_krum(f=4)")
 }
 

@@ -215,9 +215,10 @@ def screened_mean(x, memory=None):
     axes = np.linalg.svd(units - units.mean(axis=0), full_matrices=False).Vh[: min(10, n // 2)]
     farthest = np.max([np.zeros(n), *(_standard_scores(units @ axis, weights) for axis in axes)], axis=0)
     inlying = np.clip(2 - farthest / max(median_low(farthest), 6), 0, 1)
-    bounds = np.full(n, min(3 * usual, usual + 12 * median_low(np.abs(norms - usual))))
     path = past["path"] / np.linalg.norm(past["path"]) if past else np.zeros(x.shape[1])
     weights = weights * inlying * np.clip(2 - _standard_scores(units @ path, weights) / 2, 0.2, 1)
+    bounds = np.minimum(usual * np.maximum(1, 3 * weights**2), usual + 12 * median_low(np.abs(norms - usual)))
+    weights = np.maximum(weights, 0.5 * np.clip((0.2 - rates) / 0.1, 0, 1))
     bounds[units @ path * median_low(units @ path) < 0] = usual
     clipped = units * np.minimum(norms, bounds)[:, None]
     along = clipped @ path

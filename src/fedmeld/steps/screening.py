@@ -28,9 +28,10 @@ class ScreenedMean(Rule):
     robust deviations along any of the ten principal axes of the deltas' directions. The path, which is the sum of the
     rule's past results: the weight fades to a fifth from 2 to 3.6 deviations along it.
 
-    Deltas are clipped to three times the median length, or less where the lengths vary little, and to the median if
-    they lean against the majority along the path. Along the path the mean is winsorised at one deviation. So no
-    minority can make the move five times as long as the longest honest delta.
+    A delta of weight w is clipped to max(1, 3w²) times the median length, or less where the lengths vary little, and
+    to the median if it leans against the majority along the path. A client that asks for more in under 10% of rounds
+    keeps at least half its weight. Along the path the mean is winsorised at one deviation. No minority can make the
+    move five times as long as the longest honest delta.
 
     Needs three clients. Three passes, n² a coordinate, and two models of state. One merge, or a round of LoRA's
     factors, has no past and is tested only for crowding and outliers. The rule is our own: see docs/study.md.
@@ -48,22 +49,20 @@ class ScreenedMean(Rule):
         (cosines, norms), state = _cosines(cohort), context.state
         past = state.get("past") if context.remembers else None
         along_path, along_last = np.zeros((2, len(norms))) if past is None else cohort.dot(past)
-        weights = np.ones(len(norms))
-        if past is not None and cohort.names:
-            weights = _responsive(cohort.names, along_last, state)
-        # Those already found out must not crowd the honest clients whom they oppose.
-        crowding = np.maximum(np.einsum("ij,ij,j->i", cosines, cosines, weights) + 1 - weights, 1)
-        weights *= np.minimum(lower_median(crowding) / crowding, 1) ** 2
-        usual = lower_median(norms)
-        factors = clip_factors(norms, usual + min(2 * usual, 12 * median_distance(norms)))
-        inlying = _inlying(principal_scores(cosines, min(_AXES, len(norms) // 2)), weights)
+        rates = np.full(len(norms), _FIRST_RATE)
         if past is not None:
             along_path /= state["path_length"]
-            leanings = along_path / np.maximum(norms, 1e-150)
-            # Never to zero: the honest holders of a class that the model gets wrong lean back too.
-            weights *= np.clip(2 - standard_scores(leanings[:, None], weights, _FINEST_COSINE)[:, 0] / 2, 0.2, 1)
-            factors = np.where(leanings * lower_median(leanings) < 0, clip_factors(norms, usual), factors)
-        weights *= inlying
+            rates = _rates_of_asking_for_more(cohort.names, along_last, state) if cohort.names else rates
+        leanings = along_path / np.maximum(norms, 1e-150)
+
+        weights = np.clip(1 - (rates - max(lower_median(rates), 0.25)) / 0.2, 1e-3, 1)
+        weights *= _uncrowded(cosines, weights)
+        weights *= _inlying(cosines, weights) * (1 if past is None else _on_path(leanings, weights))
+        usual = lower_median(norms)
+        bounds = np.clip(3 * usual * weights**2, usual, usual + 12 * median_distance(norms))
+        factors = clip_factors(norms, np.where(leanings * lower_median(leanings) < 0, usual, bounds))
+        # The honest holders of a class that the model gets wrong fail most tests, but they do respond.
+        weights = np.maximum(weights, np.clip(1 - rates / _FIRST_RATE, 0, 0.5))
         weights /= weights.sum()
         point = cohort.sum(weights * factors)
         if not context.remembers:
@@ -86,21 +85,32 @@ def _cosines(cohort: Cohort) -> tuple[Array, Array]:
     return cosines, norms
 
 
-def _inlying(axes: Array, weights: Array) -> Array:
-    """One for a delta that is near the others on every axis, down to zero. Half of them always get one."""
+def _rates_of_asking_for_more(names: Sequence[str], asks: Array, state: State) -> Array:
+    """How often each client has lately wanted more of a move after getting it. It takes two rounds in a row."""
+    asked = recall({"clients": state["askers"], "asked": state["asked"]}, "asked", names, math.nan)
+    rates = recall(state, "rates", names, _FIRST_RATE)
+    rates = np.where(np.isnan(asked), rates, rates + _FORGETTING * ((asks > asked) - rates))
+    note(state, "rates", names, rates)
+    return rates
+
+
+def _uncrowded(cosines: Array, weights: Array) -> Array:
+    """Others count by their weight, so that those already found out do not crowd the clients whom they oppose."""
+    crowding = np.maximum(np.einsum("ij,ij,j->i", cosines, cosines, weights) + 1 - weights, 1)
+    factors: Array = np.minimum(lower_median(crowding) / crowding, 1) ** 2
+    return factors
+
+
+def _inlying(cosines: Array, weights: Array) -> Array:
+    """One for a delta that is near the others on every principal axis, down to zero. Half of them always get one."""
+    axes = principal_scores(cosines, min(_AXES, len(cosines) // 2))
     distances = standard_scores(axes, weights, _FINEST_COSINE).max(axis=1, initial=0)
     factors: Array = np.clip(2 - distances / max(lower_median(distances), 6), 0, 1)
     return factors
 
 
-def _responsive(names: Sequence[str], asks: Array, state: State) -> Array:
-    """Less than one for a client that often wants more of a move after getting it. Half of them always get one."""
-    asked = recall({"clients": state["askers"], "asked": state["asked"]}, "asked", names, math.nan)
-    rates = recall(state, "rates", names, _FIRST_RATE)
-    rates = np.where(np.isnan(asked), rates, rates + _FORGETTING * ((asks > asked) - rates))
-    note(state, "rates", names, rates)
-    factors: Array = np.clip(1 - (rates - max(lower_median(rates), 0.25)) / 0.2, 1e-3, 1)
-    return factors
+def _on_path(leanings: Array, weights: Array) -> Array:
+    return np.clip(2 - standard_scores(leanings[:, None], weights, _FINEST_COSINE)[:, 0] / 2, 0.2, 1)
 
 
 def _winsorising(values: Array, shares: Array) -> float:
