@@ -12,8 +12,8 @@ import numpy as np
 
 import fedmeld as fm
 
-FIRST_SEED = 30
-"""The presets were tuned on the seeds below this."""
+FIRST_SEED = {"robust": 30, "few_sites": 40}
+"""Each preset was tuned on lower seeds."""
 
 MANY = {"clients": 20, "rounds": 100, "local_steps": 3, "lr": 0.3}
 FEW = {"rounds": 80, "local_steps": 15, "lr": 0.1, "partition": "dirichlet(0.5)"}
@@ -28,6 +28,7 @@ PEERS = {
     strategy: [None, "label_flip", "searched_ipm", "disguised"]
     for strategy in ("arc, caf(f=4)", "arc, nnm, trimmed_mean(f=4)", "trimmed_mean(f=4)", "multi_krum(f=4)")
 }
+FASHION_PEERS = "arc, caf(f=4)", "multi_krum(f=4)"
 
 
 class ServerAlone(fm.Rule):
@@ -49,7 +50,7 @@ TABLES = {
     "digits": ("digits", SKEWS, MEAN | ROBUST),
     "fashion": ("fashion-mnist", SKEWS, MEAN | ROBUST),
     "digits-peers": ("digits", SKEWS, PEERS),
-    "fashion-peers": ("fashion-mnist", SKEWS, PEERS),
+    "fashion-peers": ("fashion-mnist", SKEWS, dict.fromkeys(FASHION_PEERS, (None, "searched_ipm"))),
     "few-sites": ("fashion-mnist", [FEW | {"clients": clients} for clients in (2, 3, 5)], SITES),
 }
 
@@ -71,13 +72,14 @@ def main():
     given = parser.parse_args()
     warnings.simplefilter("ignore", fm.FedmeldWarning)  # runs under attack may diverge
     for data, scenarios, strategies in map(TABLES.get, given.tables):
+        first = FIRST_SEED["few_sites" if strategies is SITES else "robust"]
         for scenario in scenarios:
             print(f"\n{data}, {scenario['clients']} clients, {scenario['partition']}")
             for strategy, attacks in strategies.items():
                 for attack in attacks:
                     found = [
                         accuracy(given.store, data=data, strategy=strategy, attack=attack, seed=seed, **scenario)
-                        for seed in range(FIRST_SEED, FIRST_SEED + given.seeds)
+                        for seed in range(first, first + given.seeds)
                     ]
                     print(f"{strategy:30}{attack or 'none':28}{np.mean(found):5.1f}  {np.round(found, 1)}", flush=True)
 

@@ -68,6 +68,17 @@ def test_few_sites_counts_the_server_as_a_member(rng):
     assert_allclose(server.model - before, own)
 
 
+def test_few_sites_drops_a_client_that_agrees_only_by_reversing_another(rng):
+    ours, theirs = rng.normal(size=(2, 50))
+    server = fm.Server(rng.normal(size=50), "few_sites", trusted_update=lambda model: model + 0.1 * (ours - model))
+    admitted = []
+    for _ in range(60):
+        model = server.model
+        admitted.append(server.step([model - 0.1 * (theirs - model)]).influence["0"] > 0)
+    assert not any(admitted[5:])
+    assert_allclose(server.model, ours, atol=0.02)
+
+
 def accuracy(model):
     """Like a classifier's, it ignores the scale, and cannot fall far below that of an untrained model."""
     return 0.1 + max(0.5 * model[0] / (np.linalg.norm(model) or 1), -0.05)

@@ -14,6 +14,7 @@ from fedmeld.privacy.clipping import adapted, clip_factors
 from fedmeld.specs.base import Positive
 from fedmeld.steps.base import Context, Faulty, Filter, Rule
 from fedmeld.steps.distance import least
+from fedmeld.steps.response import note_asked, rates_of_asking_for_more
 
 _ROWS_FOR_A_PASS = 64  # the Gram matrix of this many rows takes as long as a step on the rows themselves
 
@@ -162,15 +163,19 @@ class AnchoredMean(FLTrust):
 
     Unlike in `fltrust`, clients add to what the server's rows teach and never take their place: if none agrees, the
     model moves by Δ₀. Needs `trusted_update`, and no honest majority: the move is never longer than Δ₀, nor against
-    it. Three passes.
+    it. A client that reverses its delta still agrees in half the rounds, so one is also left out while it has lately
+    asked for more of the last move in over 30% of them. Five passes, and one model of state.
     """
 
     def combine(self, cohort: Cohort, context: Context) -> Point:
         own, cosines, stretch = _against_trusted(cohort, context)
-        agree = (cosines > 0).astype(float)
+        state, agree = context.state, (cosines > 0).astype(float)
+        if "move" in state:
+            agree *= rates_of_asking_for_more(state, cohort.names, cohort.dot(state["move"])) <= 0.3
         share = 1 / (1 + float(agree.sum()))
-        delta = cohort.delta(cohort.sum(share * stretch * agree)) + share * own
-        return cohort.point(delta, lambda: cohort.shares(agree))
+        state["move"] = cohort.delta(cohort.sum(share * stretch * agree)) + share * own
+        note_asked(state, cohort.names, cohort.dot(state["move"]))
+        return cohort.point(state["move"], lambda: cohort.shares(agree))
 
 
 def _against_trusted(cohort: Cohort, context: Context) -> tuple[Array, Array, Array]:

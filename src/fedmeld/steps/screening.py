@@ -1,7 +1,6 @@
 """The rule behind `robust`: a mean whose weights come from tests that honest clients pass, however skewed."""
 
 import math
-from collections.abc import Sequence
 
 import numpy as np
 
@@ -10,13 +9,12 @@ from fedmeld.cohort.passes import Point
 from fedmeld.models.tensors import Array
 from fedmeld.privacy.clipping import clip_factors
 from fedmeld.steps.base import Context, Rule, State
-from fedmeld.steps.roster import note, recall
+from fedmeld.steps.response import FIRST_RATE, note_asked, rates_of_asking_for_more
 from fedmeld.steps.solvers.eigen import principal_scores
 from fedmeld.steps.solvers.location import lower_median, median_distance, standard_scores
 
 _AXES = 10
 _FINEST_COSINE = 1e-3  # a smaller spread may be only rounding
-_FIRST_RATE, _FORGETTING = 0.2, 0.1
 
 
 class ScreenedMean(Rule):
@@ -48,11 +46,11 @@ class ScreenedMean(Rule):
     def combine(self, cohort: Cohort, context: Context) -> Point:
         (cosines, norms), state = _cosines(cohort), context.state
         past = state.get("past") if context.remembers else None
-        along_path, along_last = np.zeros((2, len(norms))) if past is None else cohort.dot(past)
-        rates = np.full(len(norms), _FIRST_RATE)
+        along_path, rates = np.zeros(len(norms)), np.full(len(norms), FIRST_RATE)
         if past is not None:
+            along_path, along_last = cohort.dot(past)
             along_path /= state["path_length"]
-            rates = _rates_of_asking_for_more(cohort.names, along_last, state) if cohort.names else rates
+            rates = rates_of_asking_for_more(state, cohort.names, along_last)
         leanings = along_path / np.maximum(norms, 1e-150)
 
         weights = np.clip(1 - (rates - max(lower_median(rates), 0.25)) / 0.2, 1e-3, 1)
@@ -62,7 +60,7 @@ class ScreenedMean(Rule):
         bounds = np.clip(3 * usual * weights**2, usual, usual + 12 * median_distance(norms))
         factors = clip_factors(norms, np.where(leanings * lower_median(leanings) < 0, usual, bounds))
         # The honest holders of a class that the model gets wrong fail most tests, but they do respond.
-        weights = np.maximum(weights, np.clip(1 - rates / _FIRST_RATE, 0, 0.5))
+        weights = np.maximum(weights, np.clip(1 - rates / FIRST_RATE, 0, 0.5))
         weights /= weights.sum()
         point = cohort.sum(weights * factors)
         if not context.remembers:
@@ -71,7 +69,8 @@ class ScreenedMean(Rule):
         move, pull = cohort.delta(point), _winsorising(along_path * factors, weights)
         if past is not None:
             move += pull / float(state["path_length"]) * past[0]
-        _remember(state, move, cohort.names, norms * (cosines @ (weights * factors * norms)) + pull * along_path)
+        _remember(state, move)
+        note_asked(state, cohort.names, norms * (cosines @ (weights * factors * norms)) + pull * along_path)
         return cohort.point(move, point.shares)
 
 
@@ -83,15 +82,6 @@ def _cosines(cohort: Cohort) -> tuple[Array, Array]:
     cosines *= inverses
     cosines *= inverses[:, None]
     return cosines, norms
-
-
-def _rates_of_asking_for_more(names: Sequence[str], asks: Array, state: State) -> Array:
-    """How often each client has lately wanted more of a move after getting it. It takes two rounds in a row."""
-    asked = recall({"clients": state["askers"], "asked": state["asked"]}, "asked", names, math.nan)
-    rates = recall(state, "rates", names, _FIRST_RATE)
-    rates = np.where(np.isnan(asked), rates, rates + _FORGETTING * ((asks > asked) - rates))
-    note(state, "rates", names, rates)
-    return rates
 
 
 def _uncrowded(cosines: Array, weights: Array) -> Array:
@@ -119,12 +109,9 @@ def _winsorising(values: Array, shares: Array) -> float:
     return float(shares @ (values.clip(middle - deviation, middle + deviation) - values))
 
 
-def _remember(state: State, move: Array, names: Sequence[str], asked: Array) -> None:
-    """Keep the path and this move, and each delta's product with the move."""
-    past = np.empty((2, len(move)), move.dtype)
-    np.add(state["past"][0] if "past" in state else 0, move, out=past[0])
-    past[1] = move
-    roster: State = {}
-    note(roster, "asked", names, asked[: len(names)])
-    state.update(past=past, asked=roster["asked"], askers=roster["clients"])
-    state["path_length"] = np.array(math.sqrt(np.einsum("i,i->", past[0], past[0], dtype=np.float64)) or 1.0)
+def _remember(state: State, move: Array) -> None:
+    """Keep the path and this move side by side, so that one pass measures the deltas along both."""
+    state["past"], before = np.empty((2, len(move)), move.dtype), state.get("past", [0])[0]
+    path = np.add(before, move, out=state["past"][0])
+    state["past"][1] = move
+    state["path_length"] = np.array(math.sqrt(np.einsum("i,i->", path, path, dtype=np.float64)) or 1.0)
