@@ -158,6 +158,15 @@ def test_a_round_saved_before_another_kind_of_release_adds_nothing(tmp_path):
     assert fm.Server.load(tmp_path, 1).epsilon() == cost(1, 1)
 
 
+def test_a_ledger_too_large_to_read_back_is_never_written(tmp_path, monkeypatch):
+    server = started(tmp_path)
+    monkeypatch.setattr("fedmeld.checkpoints.account.LARGEST_JSON_BYTES", (tmp_path / LEDGERS[0]).stat().st_size)
+    advance(server)
+    with pytest.raises(fm.CheckpointError, match="cannot hold"):
+        server.commit(None, np.ones(4))
+    assert fm.Server.load(tmp_path).round == 3
+
+
 def test_a_ledger_of_format_1_takes_the_charges_of_forks(tmp_path):
     folder = shutil.copytree(Path(__file__).parents[1] / "fixtures/format-1-private", tmp_path / "run")
     for _ in range(2):
