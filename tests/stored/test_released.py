@@ -3,6 +3,7 @@
 import json
 import shutil
 
+import numpy as np
 import pytest
 from scenarios import FIXTURES, LATER, SCENARIOS
 
@@ -37,3 +38,11 @@ def test_a_stored_simulation_still_refuses_other_data(tmp_path):
     folder = shutil.copytree(FIXTURES / "format-1-simulation", tmp_path / "copy")
     with pytest.raises(fm.CheckpointError, match="has data = "):
         fm.simulate("digits", model="linear", checkpoints=folder, resume=True)
+
+
+def test_a_run_resumes_though_its_model_would_be_refused_today(tmp_path):
+    model = [np.ones((2, 3)), np.zeros(3), np.ones(3)]  # a bias and a scale, or a mean and a variance
+    with pytest.raises(fm.StrategyError, match="trained="):
+        fm.Server(model, "adam")
+    fm.Server(model, "adam", trained=[2], checkpoints=tmp_path).close()
+    assert fm.Server(model, "adam", checkpoints=tmp_path, existing="resume").layout.trained.size == 12

@@ -169,10 +169,11 @@ def _deltas_sent_as_models(updates: Measured, setting: Setting) -> Iterator[tupl
         return
     # A few values of the largest tensor clear nearly every update, with no further pass.
     start, own, least_norm = setting.glimpse
-    if not 0 < least_norm < 4 * max(updates.norms.tolist()):
+    far = updates.norms > least_norm / 4
+    if not least_norm or not far.any():
         return
     sample = np.hstack([tile.copy() for _, tile in passes.tiles(updates.rows, None, start, start + len(own))])
-    suspects = ((sample @ own < own @ own / 2) & (np.square(sample).sum(axis=1) < own @ own)).nonzero()[0]
+    suspects = (far & (sample @ own < own @ own / 2) & (np.square(sample).sum(axis=1) < own @ own)).nonzero()[0]
     if len(suspects) and setting.base:
         base = passes.squared_norms(setting.rows(part, [setting.base]), None)[0]
         for row, sent in zip(suspects.tolist(), passes.squared_norms(updates.rows.take(suspects), None), strict=True):

@@ -121,12 +121,13 @@ class Server:
             raise InvalidValueError(f"existing must be 'refuse', 'resume' or 'move', not {existing!r:.40}.")
         policy = keep if keep is None or isinstance(keep, Keep) else Keep(keep)
         declared = Declared(listed(buffers), listed(frozen), listed(trained))
-        snapshot = first_snapshot(
-            model, Strategy.of(strategy), declared, Settings(seed, population, min_updates, policy)
-        )
         callables, folder = Callables(validate, trusted_update), None if checkpoints is None else _path(checkpoints)
+        resumes = bool(folder and existing == "resume" and rounds_in(folder))
+        snapshot = first_snapshot(
+            model, Strategy.of(strategy), declared, Settings(seed, population, min_updates, policy), resumes
+        )
         callables.require(snapshot.strategy)
-        if folder and existing == "resume" and rounds_in(folder):
+        if folder and resumes:
             saved, history, account, head = restore(folder, None)
             snapshot = continued(saved, snapshot, declared, folder)
             self._start(snapshot, history, account, callables, Writer(folder, account, head))

@@ -15,7 +15,7 @@ from fedmeld.files.models import load_flat
 from fedmeld.models.containers import Model, flatten, form_of
 from fedmeld.models.layout import Layout
 from fedmeld.models.naming import matching
-from fedmeld.models.roles import Declared
+from fedmeld.models.roles import Declared, Roles
 from fedmeld.models.tensors import Array, Tensor, is_floating
 from fedmeld.privacy.mechanism import Books
 from fedmeld.round.checks import check_finite
@@ -27,10 +27,11 @@ from fedmeld.strategy import Strategy
 logger = logging.getLogger("fedmeld")
 
 
-def first_snapshot(model: Model, strategy: Strategy, declared: Declared, settings: Settings) -> Snapshot:
+def first_snapshot(model: Model, strategy: Strategy, declared: Declared, settings: Settings, resumes: bool) -> Snapshot:
+    """For a run that `resumes`, no role is inferred: it has its own, whatever would be made of its model today."""
     try:
         flat = load_flat(model)
-        layout = strategy.layout(flat, *declared)
+        layout = Layout.of(flat, Roles(frozen=frozenset(flat.names))) if resumes else strategy.layout(flat, *declared)
     except ModelError as error:
         raise ModelError(f"The initial model: {error}.") from error.__cause__
     tensors = layout.copy(flat.tensors)
