@@ -123,6 +123,24 @@ def test_steps_equal_opacus():
     assert client.epsilon() == math.inf
 
 
+@pytest.mark.parametrize("branches", [False, True])
+def test_a_tie_that_the_server_does_not_know_counts_once_in_the_norm(branches):
+    net, data = Custom(lambda x, a: a(x) if not branches or x.sum() > 0 else -a(x), a=tied()), rows()
+    told = fm.Server({name: tensor.clone() for name, tensor in net.state_dict().items()}, "dp_sgd(0.1, 0)")
+    expected, _ = by_a_plain_loop(net, *data, 0.1)
+    fm.Client().fit(net, [data], told.instructions("a"), lr=1)
+    torch.testing.assert_close(net.state_dict(), expected)
+
+
+def test_dropout_follows_no_seed_that_others_could_know():
+    def trained(net):
+        torch.manual_seed(0)
+        return vector(fm.Client().fit(copy.deepcopy(net), [rows(1)], "dp_sgd(1, 0)").model)
+
+    net = nn.Sequential(nn.Linear(4, 99), nn.Dropout(), nn.Linear(99, 3))
+    assert not np.allclose(trained(net), trained(net))
+
+
 def test_class_weights_count():
     net, data, weights = nn.Linear(4, 3), rows(), torch.tensor([0.1, 1, 3])
     expected, clip = by_a_plain_loop(net, *data, None, nn.CrossEntropyLoss(weights, reduction="none"))
@@ -195,7 +213,7 @@ def test_a_factor_whose_square_underflows_is_still_clipped():
 
 def test_an_error_on_a_row_stays_at_the_site_but_one_on_any_row_is_raised(caplog):
     def picky(x, a):
-        if x.max() > 100:
+        if x.max() > 100 or (x == 1).all():
             raise ValueError("too large")
         return a(x)
 
@@ -309,12 +327,12 @@ def reference(*events, delta=1e-5):
 
 
 def test_the_ledger_counts_every_step_across_rounds_and_restarts(tmp_path):
-    client = fm.Client("oslo", file=tmp_path / "oslo.safetensors")
+    client, idle = (fm.Client("oslo", file=tmp_path / "oslo.safetensors") for _ in range(2))
     assert client.epsilon() == 0
     moved(client, DATA, NOISY, 2, epochs=2)
     moved(fm.Client("oslo", file=tmp_path / "oslo.safetensors"), DATA[:2], "dp_sgd(1, 9)", 2, local_steps=3)
     moved(client, DATA, NOISY, 2, local_steps=1)
-    for one in (client, fm.Client.load(tmp_path / "oslo.safetensors"), fm.Client(state=client.state)):
+    for one in (client, idle, fm.Client.load(tmp_path / "oslo.safetensors"), fm.Client(state=client.state)):
         assert one.epsilon(1e-6) == pytest.approx(reference((8, 1 / 4, 9), (9, 1 / 2, 3), delta=1e-6), rel=1e-3)
 
 
@@ -351,6 +369,8 @@ def test_a_budget_finds_the_noise_and_is_kept(plan):
     with pytest.raises(fm.BudgetError):
         moved(client, DATA, told, 2)
     assert 0.297 < client.epsilon() <= 0.3
+    with pytest.raises(fm.BudgetError):
+        moved(fm.Client(privacy=NOISY), DATA, "dp_sgd(1, 8, epsilon=0.01)", 2)
     with pytest.raises(fm.StrategyError, match="planned"):
         moved(client, DATA, "dp_sgd(clip=1, epsilon=3)", 2)
 
@@ -405,6 +425,7 @@ def audited(noise, canaries=500, steps=4, doubt=1e-5):
     return math.log((least_hits - 1e-5) / most_false), client.epsilon()
 
 
+@pytest.mark.slow
 def test_canaries_reveal_less_than_is_claimed_and_more_once_the_noise_is_weakened():
     bound, claim = audited(1.5)
     assert 0.1 < bound < claim < audited(1.5 / 8)[0]

@@ -15,16 +15,23 @@ TINY = 1e-30
 ONE_ROW = np.ones(1, np.int64)
 
 
-def row_factors(squares: Array, clip: float) -> Array:
-    """What to scale each row's gradient by, from its squared norm. One that is not finite counts as zero."""
-    return np.where(np.isfinite(squares), clip_factors(np.sqrt(squares), clip), 0)
-
-
 class Clipper:
     """`w` and `out` are one client's vectors."""
 
     def __init__(self, learner: Learner) -> None:
-        self.learner = learner
+        self.learner, self._warned = learner, False
+
+    def factors(self, squares: Array, clip: float) -> Array:
+        """What to scale each row's gradient by, from its squared norm. One that is not finite counts as zero."""
+        if not (finite := np.isfinite(squares)).all():
+            self._left_out("its gradient is not finite")
+        return np.where(finite, clip_factors(np.sqrt(squares), clip), 0)
+
+    def _left_out(self, reason: str) -> None:
+        """Only the site's own log may know."""
+        if not self._warned:
+            self._warned = True
+            logging.getLogger("fedmeld").warning("dp_sgd left out a row, and maybe more, because %s", reason)
 
     def rehearse(self, w: Vectors, like: Group) -> None:
         """Raise whatever the model would for any row. An error on a real row would tell something of that row."""
@@ -44,10 +51,10 @@ class Clipper:
             try:
                 gradient = self.gradient(w, rows.take(slice(row, row + 1)))
             except Exception as error:
-                logging.getLogger("fedmeld").warning("dp_sgd left out a row, for which the model raised %r", error)
+                self._left_out(f"the model raised {error!r}")
                 continue
             square = np.square(self.learner.fetch(gradient), dtype=np.float64).sum(keepdims=True)
-            if factor := float(row_factors(square, clip)[0]):
+            if factor := float(self.factors(square, clip)[0]):
                 out += factor * gradient
 
     def gradient(self, w: Vectors, row: Group) -> Vectors:

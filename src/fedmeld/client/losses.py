@@ -40,7 +40,7 @@ class Objective:
         """Whether the outputs are, once that is known."""
         self._axis: int | None = None
         self._outputs = 0
-        """How many there are, once a default loss for classes has seen them."""
+        """How many there are, once a loss for classes has seen them."""
 
     def __call__(self, outputs: Any, targets: Any, check: bool = False) -> Any:
         """`targets` are the whole batch, if the module took that. Their values cannot be checked under `vmap`."""
@@ -60,8 +60,10 @@ class Objective:
             logits = torch.logit(outputs, 1e-7) if self.probabilities else outputs
             return functional.binary_cross_entropy_with_logits(logits, targets)
         if loss is not None:
-            column = isinstance(loss, nn.CrossEntropyLoss | nn.NLLLoss) and targets.ndim == outputs.ndim
-            return loss(outputs, targets.squeeze(1) if column else targets).mean()
+            if isinstance(loss, nn.CrossEntropyLoss | nn.NLLLoss):
+                targets = targets.squeeze(1) if targets.ndim == outputs.ndim else targets
+                self._outputs = outputs.shape[1] if loss.ignore_index == IGNORED and outputs.ndim > 1 else 0
+            return loss(outputs, targets).mean()
         if not classes:
             _refuse(f"Float targets of shape {tuple(targets.shape)} do not fit the outputs. Make classes integers")
         outputs, targets = self._by_class(outputs, targets.long())
@@ -74,7 +76,7 @@ class Objective:
             self.check(targets)
 
     def check(self, targets: Any) -> None:
-        """Raise if they are not the classes that the default loss takes them for."""
+        """Raise if they are not the classes that the loss takes them for."""
         if (count := self._outputs) == 1 and ((targets != 0) & (targets != 1)).any():
             _refuse("Whole targets for one output must be 0 or 1. Make amounts floats, number classes from 0")
         if count > 1 and (((targets < 0) & (targets != IGNORED)) | (targets >= count)).any():

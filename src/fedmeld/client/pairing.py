@@ -7,7 +7,7 @@ from fedmeld.errors import MismatchError
 from fedmeld.models.containers import Flat, positions
 from fedmeld.models.layout import Layout
 from fedmeld.models.naming import plain_names
-from fedmeld.models.roles import Declared, roles_of
+from fedmeld.models.roles import Declared, Roles, roles_of
 from fedmeld.round.instructions import Instructions
 from fedmeld.strategy import Strategy, StrategyLike
 
@@ -31,7 +31,7 @@ def paired(given: Told, model: Flat) -> Paired:
     from_server = isinstance(given, Instructions | bytes)
     if isinstance(given, Instructions | bytes):
         told = given if isinstance(given, Instructions) else Instructions.from_bytes(given)
-        roles = roles_of(model, Declared(), find_masks=False)
+        roles = Roles() if model.module is None else roles_of(model, Declared(), find_masks=False)
     else:
         strategy = Strategy.of(given or "mean")
         roles = strategy.layout(model).roles

@@ -22,7 +22,7 @@ from torch.func import vmap
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from fedmeld.client.clipper import TINY, Clipper, row_factors
+from fedmeld.client.clipper import TINY, Clipper
 from fedmeld.client.losses import Objective
 from fedmeld.client.records import Group, each_array
 from fedmeld.client.torch_learner import TorchLearner
@@ -142,7 +142,7 @@ class TorchClipper(Clipper):
             return np.square(norms, dtype=np.float64) + TINY
 
         total = sum(math.prod(map(squares, g)) if isinstance(g, _Outer) else squares(g) for g in gradients.values())
-        factors, views = out.new_tensor(row_factors(np.asarray(total), clip)), self.learner.packing.split(out)
+        factors, views = out.new_tensor(self.factors(np.asarray(total), clip)), self.learner.packing.split(out)
         if not factors.all():  # zero times NaN is not zero
             gradients, factors = each_array(lambda rows: rows[factors > 0], gradients), factors[factors > 0]
         for index, gradient in gradients.items():

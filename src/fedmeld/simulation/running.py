@@ -15,17 +15,13 @@ from fedmeld.data.reading import read_source
 from fedmeld.errors import BudgetError, CheckpointError, DivergedError, RoundError, warn
 from fedmeld.kernels.threads import single_blas_thread
 from fedmeld.progress import progress_bar
-from fedmeld.server.server import Server
 from fedmeld.simulation.command import command_for
-from fedmeld.simulation.identity import identities
-from fedmeld.simulation.partitions import Partition
 from fedmeld.simulation.result import Run
+from fedmeld.simulation.resuming import COMPILER, settings_of, take_up
 from fedmeld.simulation.setup import Setup
 from fedmeld.simulation.simulation import Replies, Simulation
-from fedmeld.simulation.store import StateLog, check_same_settings, stored_settings, write_description
-from fedmeld.specs.text import one
+from fedmeld.simulation.store import StateLog, write_description
 from fedmeld.steps.base import State
-from fedmeld.steps.privacy import PrivateMean
 
 _MOST_SKIPPED = 50
 _BLOWN_UP = 20
@@ -94,28 +90,13 @@ class Runner:
         if folder and rounds_in(folder):
             if not resume:
                 raise CheckpointError(f"{folder} already holds a run. Resume it, or choose another folder.")
-            self._resume(folder)
+            take_up(simulation, folder)
             simulation.clients.states = self.log.read(simulation.server.round) if self.log else {}
         else:
             if folder:  # first, so that a round is never there without it
                 self._describe(folder)
             simulation.server = simulation.new_server(checkpoints=folder)
         self.server = simulation.server
-
-    def _resume(self, folder: Path) -> None:
-        simulation, stored = self.simulation, stored_settings(folder)
-        server = Server.load(folder, **simulation.callables())
-        # The first release kept frozen parameters as buffers, and under privacy it froze those.
-        former = simulation.strategy.with_settings(PrivateMean, freeze_buffers=True)
-        if simulation.model.layout.frozen.size and server.strategy == former:
-            simulation.strategy = former
-        if simulation.strategy.continues(server.strategy):
-            simulation.strategy = server.strategy
-        settings = self._settings()
-        if server.strategy == simulation.strategy and "#" not in settings["strategy"]:
-            del settings["strategy"]  # its text grows when a step gains a setting
-        check_same_settings(folder, stored, settings)
-        simulation.resume(server)
 
     def run(self, advance: Callable[[int, int], None] = lambda *_: None) -> Run:
         # Rejections are in the history. Without a handler, logging would print each one.
@@ -226,16 +207,11 @@ class Runner:
         final = self.scores.get("evaluation", {}) | simulation.clients.would_be_cost()
         return Run(self.server, simulation.evaluator.name, final, attackers, diverged, stopped)
 
-    def _settings(self) -> dict[str, Any]:
-        simulation = self.simulation
-        meant: dict[str, Any] = {"strategy": simulation.strategy, "attack": simulation.attack}
-        meant["partition"] = self.setup.partition and one(self.setup.partition, Partition)
-        return identities(self.setup.model_copy(update=meant))
-
     def _describe(self, folder: Path) -> None:
         data, simulation = self.simulation.data, self.simulation
         description: dict[str, Any] = {
-            "settings": self._settings(),
+            "settings": settings_of(simulation),
+            "compiler": COMPILER,
             "command": self.command,
             "metric": simulation.evaluator.name,
         }

@@ -1,6 +1,5 @@
 """What a simulation keeps beside its server's checkpoints, so that it resumes with the same bits."""
 
-import json
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -22,16 +21,10 @@ def write_description(folder: Path, description: dict[str, Any]) -> None:
         temporary.write_bytes(sealed({"format": FORMAT} | description))
 
 
-def stored_settings(folder: Path) -> Any:
+def read_description(folder: Path) -> Any:
     if not (folder / SIMULATION).exists():
         raise CheckpointError(f"The run in {folder} is not a simulation's.")
-    return unsealed(folder / SIMULATION)["settings"]
-
-
-def check_same_settings(folder: Path, stored: dict[str, Any], settings: dict[str, Any]) -> None:
-    for name, value in json.loads(json.dumps(settings)).items():
-        if name != "rounds" and stored.get(name, value) != value:
-            raise CheckpointError(f"The run in {folder} has {name} = {stored[name]!r:.80}, not {value!r:.80}.")
+    return unsealed(folder / SIMULATION)
 
 
 class StateLog:

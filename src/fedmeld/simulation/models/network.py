@@ -5,7 +5,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from fedmeld.client.clipper import TINY, Clipper, row_factors
+from fedmeld.client.clipper import TINY, Clipper
 from fedmeld.client.learner import Batch
 from fedmeld.client.records import Group
 from fedmeld.models.tensors import Array
@@ -80,7 +80,7 @@ class _NetworkClipper(Clipper):
             errors[0] *= inputs[layer] > 0
         pairs = list(zip(errors, inputs, strict=True))
         squares = sum((np.vecdot(e, e).astype(np.float64) + TINY) * (np.vecdot(x, x) + 1) for e, x in pairs)  # 1: bias
-        factors = row_factors(np.asarray(squares), clip).astype(np.float32)
+        factors = self.factors(np.asarray(squares), clip).astype(np.float32)
         kept = slice(None) if factors.all() else factors > 0  # zero times NaN is not zero
         for layer, (error, below) in enumerate(pairs):
             scaled = error[kept] * factors[kept, None]
