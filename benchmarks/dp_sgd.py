@@ -10,6 +10,7 @@ from functools import partial
 
 import numpy as np
 import torch
+from threadpoolctl import threadpool_limits
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -77,29 +78,34 @@ def built_in_epoch(rows, batch):
     return lambda: server.step(simulation.replies().updates)
 
 
-def speeds(epochs, rows, clock, turns=4):
-    """Rows a second in each one's best epoch. They take turns, so that all meet the same machine."""
-    best = dict.fromkeys(epochs, np.inf)
+def speeds(ours, theirs, rows, clock, turns=3):
+    """Rows a second in each one's best epoch. They take turns, and Opacus's far slower modes drop out."""
+    best = dict.fromkeys(ours | theirs, np.inf)
     for _ in range(turns):
-        for name, epoch in epochs.items():
+        for name, epoch in (ours | theirs).items():
             began = clock()
             epoch()
             best[name] = min(best[name], clock() - began)
+        theirs = {name: epoch for name, epoch in theirs.items() if best[name] < 2 * min(map(best.get, theirs))}
     return {name: rows / seconds for name, seconds in best.items()}
 
 
 def main(clock=time.perf_counter):
     warnings.simplefilter("ignore")
+    torch.set_num_threads(1)  # the simulator gives each site one thread
+    threadpool_limits(1)
     images, labels = fashion()[0].tensors
-    table = Table("DP-SGD, rows a second", "model", "batch", "fedmeld", "Opacus", "its fastest mode", "ratio")
-    for make, count, batches in ((mlp, 16_384, (64, 256, 2048)), (cnn, 4096, (256, 2048))):
+    table = Table(
+        "DP-SGD, rows a second on one thread", "model", "batch", "fedmeld", "Opacus", "its fastest mode", "ratio"
+    )
+    for make, count, batches in ((mlp, 8192, (64, 256, 2048)), (cnn, 4096, (256, 2048))):
         rows = TensorDataset(images[:count].flatten(1) if make is mlp else images[:count], labels[:count])
         for batch in batches:
             ours = {f"{make.__name__.upper()}, a torch module": fit_epoch(make, rows, batch)}
             ours |= {"MLP, built in": built_in_epoch(rows, batch)} if make is mlp else {}
             # Forming a gradient for each row of the MLP takes many times as long as ghost clipping.
-            modes = ("ghost",) if make is mlp and batch > 64 else ("hooks", "ghost", "ew", "functorch")
-            found = speeds(ours | {mode: opacus_epoch(make, rows, batch, mode) for mode in modes}, count, clock)
+            modes = ("ghost",) if make is mlp and batch > 64 else ("hooks", "ew", "functorch", "ghost")
+            found = speeds(ours, {mode: opacus_epoch(make, rows, batch, mode) for mode in modes}, count, clock)
             fastest = max(modes, key=found.get)
             for name in ours:
                 ratio, target = found[name] / found[fastest], 3 if "built in" in name else 1

@@ -5,6 +5,7 @@ import math
 import numpy as np
 import pytest
 import torch
+from scipy import stats
 from torch import nn
 
 import fedmeld as fm
@@ -40,6 +41,12 @@ def test_the_built_in_network_clips_as_a_torch_module_does(regression):
     assert np.abs(ours["4.weight"] - unclipped["4.weight"]).max() > 1e-3
 
 
+def test_the_noise_is_that_of_real_sites():
+    settings = {"sizes": (20, 20), "rounds": 1, "local_steps": 1, "model": "mlp(9999)", "lr": 0.01}
+    noisy, plain = (simulated(f"dp_sgd(1e-3, {noise})", **settings).model["0.weight"].ravel() for noise in (3000, 0))
+    assert stats.kstest((noisy - plain) / (0.01 * 3 / 10 / 2**0.5), "norm").pvalue > 1e-4
+
+
 def test_a_row_that_overflows_counts_as_zero():
     data = sites(40, 20)
     data[0][0][0] = 3e38
@@ -67,14 +74,18 @@ def test_epsilon_alone_is_spread_over_the_runs_rounds():
 
 
 def test_a_round_that_the_server_skips_is_still_charged(tmp_path):
+    names = []
+
     class FailsOnce(fm.Filter):
         def apply(self, cohort, context):
+            names.extend(cohort.names)
             if context.round == 1:
                 raise fm.RoundError("Not this one.")
             return cohort
 
-    settings = {"sample": 1, "sizes": (20, 20), "rounds": 4, "checkpoints": tmp_path, "resume": True, "seed": 1}
+    settings = {"sample": 1, "sizes": (20,) * 9, "rounds": 4, "checkpoints": tmp_path, "resume": True, "seed": 2}
     strategy = fm.Strategy("dp_sgd(1, 12)", FailsOnce())
     simulated(strategy, **settings)
+    assert names.count(names[1]) == 1, "a later round would have saved its ledger"
     states = StateLog(tmp_path).read(4).values()
     assert sum(sum(ledger.read(state).values()) for state in states) == 4 * 2

@@ -93,13 +93,19 @@ class Private(Learner, Feed):
             if not records.at_hand:
                 self.clipper.check(group)
             self.clipper.add(w, group, self.clip, int(rng.integers(2**62)), out)
-        # In float64, so that rounding the sum to the model's precision hides the noise's last bits.
-        noisy = rng.standard_normal(self.packing.size)
+        noisy = self.normal(rng)
         noisy *= holder.noise * self.clip
         noisy += self.fetch(out)
-        out[...] = self.place(noisy.astype(self.packing.dtype))
-        out /= holder.batch_size
+        out[...] = self.place(noisy.astype(self.packing.dtype, copy=False))
+        out *= 1 / holder.batch_size
         self.clipper.finish(out)
+
+    def descend(self, w: Vectors, direction: Vectors, rate: float) -> None:
+        self.learner.descend(w, direction, rate)
+
+    def normal(self, rng: np.random.Generator) -> Array:
+        """In float64, so that rounding the sum to a float32 model's precision hides the noise's last bits."""
+        return rng.standard_normal(self.packing.size)
 
     def bare(self) -> Learner:
         return self.learner

@@ -101,7 +101,7 @@ class SimulatedClients:
             return _OwnTraining(self.model, feed, *rest)
         if demands := [step for step in algorithms if isinstance(step, DPSGD)]:
             records = [Shard(feed.features, feed.labels, rows, self.setup.batch_size) for rows in feed.shards]
-            private = Private(
+            private = _Simulated(
                 self.model.clipper(), demands, list(map(Holder, records, feed.rngs, states, feed.efforts))
             )
             return Clients(private, private, *rest)
@@ -121,6 +121,17 @@ def _with(array: Array, rows: Array, values: Array) -> Array:
         array = array.copy()
         array[rows] = values
     return array
+
+
+class _Simulated(Private):
+    def normal(self, rng: np.random.Generator) -> Array:
+        """By Box and Muller's method in float32, which is several times as quick. It need not hide anything."""
+        radius, angle = both = rng.random((2, -(-self.packing.size // 2)), np.float32)
+        radius, angle = np.sqrt(-2 * np.log(1 - radius)), angle * (2 * np.pi)
+        np.cos(angle, out=both[0])
+        np.sin(angle, out=both[1])
+        both *= radius
+        return both.ravel()[: self.packing.size]
 
 
 class _OwnTraining(Clients):
