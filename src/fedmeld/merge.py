@@ -21,7 +21,7 @@ from fedmeld.models.adapters import Facts, Rank
 from fedmeld.models.budget import HELD_BYTES, budget, within
 from fedmeld.models.containers import Flat, Model, flatten, form_of, positions, rebuild
 from fedmeld.models.naming import Patterns, listed
-from fedmeld.models.roles import Declared
+from fedmeld.models.roles import Declared, ties_of
 from fedmeld.models.tensors import Array, is_torch
 from fedmeld.round.agreement import Agreement, agreement, usual_model
 from fedmeld.round.checks import check_finite
@@ -35,6 +35,7 @@ from fedmeld.specs.base import checked_count
 from fedmeld.strategy import Strategy, StrategyLike
 
 _ONE_MODEL = *PATHS, Mapping, set
+_UPDATES = Update, bytes, bytearray
 
 
 class Merged(NamedTuple):
@@ -254,6 +255,10 @@ def _as_list(models: Any) -> list[Model]:
         raise InvalidValueError(f"models must be a list of models, not one {type(models).__name__}.")
     if not (found := list(models) if isinstance(models, AT_HAND) else _copies(models)):
         raise InvalidValueError("There are no models to aggregate.")
+    if isinstance(found[0], _UPDATES):
+        raise InvalidValueError(
+            "aggregate takes models, with weights= and names=. Give an Update, or its bytes, to Server.step."
+        )
     return found
 
 
@@ -261,10 +266,12 @@ def _copies(models: Iterable[Model]) -> list[Model]:
     """A generator may reuse its item's memory and container for the next."""
     spool, copies = Spool(min(HELD_BYTES, budget.get() // 4)), list[Model]()
     for model in models:
-        if not isinstance(model, PATHS):
+        if not isinstance(model, (*PATHS, *_UPDATES)):
             flat = each(flatten, [model], [str(len(copies))])[0]
             blank = rebuild(form_of(flat.container), repeat(np.empty(0)))
-            model = Flat(flat.names, list(map(spool.copy, flat.tensors)), blank, module=flat.module)
+            ties = dict(ties_of(flat))
+            own = {name: spool.copy(t) for name, t in zip(flat.names, flat.tensors, strict=True) if name not in ties}
+            model = Flat(flat.names, [own[ties.get(name, name)] for name in flat.names], blank, module=flat.module)
         copies.append(model)
     return copies
 

@@ -176,7 +176,7 @@ def form_of(value: Any, depth: int = 0, prefix: str = "") -> Form:
         return None
     forms = [
         None if type(child) is np.ndarray
-        else [CARRIED, None, copy.deepcopy(child)] if _is_carried(prefix + name, child)
+        else _carried_form(child) if _is_carried(prefix + name, child)
         else form_of(child, depth + 1, f"{prefix}{name}.")
         for name, child in zip(*_children(value), strict=True)
     ]  # fmt: skip
@@ -187,6 +187,14 @@ def form_of(value: Any, depth: int = 0, prefix: str = "") -> Form:
     kind = _Class(f"{type(value).__module__}:{type(value).__qualname__}")
     kind.kind = type(value)
     return [kind, list(value._fields), forms]
+
+
+def _carried_form(value: Any, depth: int = 0) -> Form:
+    """Taken apart, since JSON would turn its tuples into lists and its keys into text."""
+    if type(value) not in (dict, list, tuple) or depth > _MOST_DEPTH:
+        return [CARRIED, None, copy.deepcopy(value)]
+    forms = [_carried_form(child, depth + 1) for child in _children(value)[1]]
+    return [type(value).__name__, list(value) if type(value) is dict else None, forms]
 
 
 def rebuild(form: Form, arrays: Iterable[Array], device: str | None = None) -> Model:

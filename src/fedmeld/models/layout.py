@@ -14,7 +14,7 @@ from fedmeld.models.adapters import SCALING, VARIANT, Pair, described, factor_pa
 from fedmeld.models.containers import Flat, names_by_place, positions
 from fedmeld.models.dtypes import as_numbers, check_supported, dtypes_of, holds
 from fedmeld.models.naming import layers_of, plain_names
-from fedmeld.models.roles import Roles
+from fedmeld.models.roles import Roles, ties_of
 from fedmeld.models.tensors import FLOAT32, FLOAT64, Array, DType, Tensor, is_floating, read_whole
 
 type Shape = tuple[int, ...]
@@ -174,7 +174,12 @@ class Layout:
 
     def _paired(self, model: Flat, own: Sequence[Tensor], unchanged: Collection[str]) -> list[Tensor]:
         spare = [self.roles.local, self.roles.local.union(self.roles.frozen, unchanged)] if own else []
-        found = dict(zip(self._as_we_name(model, spare), model.tensors, strict=True))
+        ours = dict(zip(model.names, self._as_we_name(model, spare), strict=True))
+        found = dict(zip(ours.values(), model.tensors, strict=True))
+        for tie in ties_of(model) if found.keys() - self.places.keys() else ():  # we may know one name of several
+            for name, twin in (tie, tie[::-1]):
+                if ours[name] not in self.places and ours[twin] in found:
+                    found.pop(ours[name], None)
         if self.roles.pairs and model.module is not None:  # an adapter alone has no place for its base model
             fixed = {name for name, p in model.module.named_parameters(remove_duplicate=False) if not p.requires_grad}
             fixed |= {name for name, _ in model.module.named_buffers(remove_duplicate=False)}

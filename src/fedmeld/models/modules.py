@@ -6,6 +6,7 @@ from collections import defaultdict
 from typing import Any, NamedTuple
 
 from fedmeld.models.containers import Flat, is_keras, leaves_of
+from fedmeld.models.naming import renamed
 from fedmeld.models.tensors import is_torch
 
 _NONE = frozenset[str]()
@@ -40,7 +41,7 @@ def kinds_of(model: Flat) -> Kinds:
         return Kinds()
     # A module in which nothing trains is only being used to evaluate, and says nothing of its clients'.
     kinds = kinds if kinds.learned else Kinds(kinds.fixed, _NONE, kinds.buffers)
-    return Kinds(*(names.intersection(model.names) for names in kinds))
+    return Kinds(*(frozenset(renamed(names, model.names).values()) for names in kinds))
 
 
 def keras_paths(model: Flat) -> dict[str, str]:

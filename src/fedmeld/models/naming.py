@@ -27,12 +27,19 @@ def plain_names(names: tuple[str, ...]) -> tuple[str, ...]:
     return ("0",) if names == SINGLE else plain if len(set(plain)) == len(names) else names
 
 
+def renamed(given: Iterable[str], names: tuple[str, ...]) -> dict[str, str]:
+    """Which of `names` each given one is, whatever wrapped either model. Those that are none are left out."""
+    ours = dict(zip(plain_names(names), names, strict=True)) | dict(zip(names, names, strict=True))
+    return {name: own for name in given if (own := ours.get(name) or ours.get(_WRAPPER.sub("", name)))}
+
+
 def matching(names: Sequence[str], patterns: Patterns | str | int | None) -> frozenset[str]:
     """The names that the patterns pick. Each must pick at least one."""
     found: set[str] = set()
     for pattern in listed(patterns):
         if isinstance(pattern, str):
-            picked = [name for name in names if f"{name}.".startswith(f"{pattern}.") or fnmatchcase(name, pattern)]
+            picked = [name for name in names if _fits(name, pattern)]
+            picked = picked or [name for name in names if _fits(_WRAPPER.sub("", name), pattern)]
         else:
             in_range = isinstance(pattern, SupportsIndex) and -len(names) <= operator.index(pattern) < len(names)
             picked = [names[pattern]] if in_range else []
@@ -40,6 +47,10 @@ def matching(names: Sequence[str], patterns: Patterns | str | int | None) -> fro
             raise InvalidValueError(f"{pattern!r} matches no tensor. The model has {listing(names)}.")
         found.update(picked)
     return frozenset(found)
+
+
+def _fits(name: str, pattern: str) -> bool:
+    return f"{name}.".startswith(f"{pattern}.") or fnmatchcase(name, pattern)
 
 
 def listed(patterns: Patterns | str | int | None) -> tuple[str | int, ...]:

@@ -52,7 +52,7 @@ def roles_of(model: Flat, declared: Declared, local: frozenset[str] = _NONE, fin
     statistics -= kinds.learned
     frozen |= (kinds.fixed | constants_of(model, find_masks)) - kinds.learned - statistics - trained - buffers
     statistics |= kinds.buffers
-    ties = _ties(model)
+    ties = ties_of(model)
     # A tensor with two names has one role, whichever name was given it.
     local, frozen = _under_all_names(local, ties), _under_all_names(frozen, ties)
     statistics = _under_all_names((statistics - trained) | buffers, ties) - frozen - local
@@ -69,7 +69,7 @@ def doubtful(model: Flat, declared: Declared, roles: Roles) -> list[str]:
     return [name for name in model.names if name in unsure]
 
 
-def _ties(model: Flat) -> tuple[tuple[str, str], ...]:
+def ties_of(model: Flat) -> tuple[tuple[str, str], ...]:
     """Names for the same memory. One array of zeros or ones that fills several places is only a shortcut."""
     tensors = model.tensors
     owned = all(type(tensor) is np.ndarray and tensor.base is None for tensor in tensors)

@@ -10,8 +10,9 @@ from fedmeld.models.adapters import SCALING, Facts, about, factor_pairs
 from fedmeld.models.containers import Flat
 from fedmeld.models.dtypes import majority_dtypes
 from fedmeld.models.layout import Layout
-from fedmeld.models.naming import matching, plain_names
-from fedmeld.models.roles import Declared, Roles, roles_of
+from fedmeld.models.modules import kinds_of
+from fedmeld.models.naming import matching, plain_names, renamed
+from fedmeld.models.roles import Declared, Roles, roles_of, ties_of
 from fedmeld.models.statistics import statistics_of
 from fedmeld.models.tensors import Tensor, same_values
 
@@ -34,9 +35,7 @@ def usual_model(models: Sequence[Flat]) -> int:
     same: dict[str, str] = {}
     for place in firsts.values() if len(firsts) > 1 else ():
         plain = dict(zip(models[place].names, plain_names(models[place].names), strict=True))
-        same |= {
-            plain[name]: plain[first] for name, first in roles_of(models[place], Declared(), find_masks=False).ties
-        }
+        same |= {plain[name]: plain[first] for name, first in ties_of(models[place])}
     kinds = [
         frozenset(
             (same.get(name, name), tensor.shape)
@@ -76,6 +75,9 @@ def agreement(
             statistics - matching(model.names, declared.trained) - roles.frozen if base.module is None else frozenset()
         )
         roles = roles._replace(statistics=roles.statistics | found, variances=roles.variances | (variances & found))
+    if base is not None and not roles.ties and (ties := ties_of(base)):  # copying a client's model unties it
+        ours = renamed(base.names, model.names)
+        roles = roles._replace(ties=tuple((ours[a], ours[b]) for a, b in ties if a in ours and b in ours))
     layout = Layout.of(model, roles)
     fitted = layout.is_exactly(models)
     if fitted and not (find_masks or roles.frozen or roles.ties or is_adapter):
@@ -86,10 +88,14 @@ def agreement(
             arranged.append(layout.arrange(each))
     for tensors in arranged[:_SEARCHED_FOR_MASKS] if find_masks else ():
         roles = roles._replace(frozen=roles.frozen | roles_of(model._replace(tensors=tensors), declared).frozen)
+    told = matching(model.names, declared.frozen)
+    if roles.frozen - told and (base is None or base.module is None):  # one client's training is not outvoted
+        learned = (renamed(kinds_of(each).learned, model.names).values() for each in models)
+        roles = roles._replace(frozen=roles.frozen.difference(*learned) | told)
     own = None
     with suppress(MismatchError):
         own = base and layout.arrange(base)
-    roles, kept = _borne_out(layout, roles, arranged, own, matching(model.names, declared.frozen))
+    roles, kept = _borne_out(layout, roles, arranged, own, told)
     if is_adapter:  # a factor that only seemed frozen is one of a pair after all
         pairs = roles_of(model._replace(module=None), declared, find_masks=False).pairs
         roles = roles._replace(pairs=tuple(pair for pair in pairs if roles.frozen.isdisjoint(pair)))

@@ -5,7 +5,7 @@ To check one update, add a function to `CHECKS`. To compare updates by their nor
 
 import math
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from types import MappingProxyType
 from typing import Any, NamedTuple
@@ -80,7 +80,15 @@ def checked_facts(update: Update, model: Flat) -> dict[str, str]:
     return dict(about(model)) | {str(topic): str(text) for topic, text in stated.items()}
 
 
+def checked_unchanged(names: Any) -> Collection[str]:
+    if names and not (isinstance(names, tuple | list | set | frozenset) and all(isinstance(n, str) for n in names)):
+        raise InvalidValueError(f"its unchanged must be a list of tensors' names, not {names!r:.40}")
+    return names or ()
+
+
 def checked_extras(update: Update, setting: Setting) -> dict[str, float]:
+    if not isinstance(update.extras, Mapping | None):
+        raise InvalidValueError("its extras must be a mapping of names to numbers")
     given, extras = update.all_extras(), {}
     for step in setting.strategy.steps:
         for name, (least, most, default) in step.extras.items():

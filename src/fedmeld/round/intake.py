@@ -16,6 +16,7 @@ from fedmeld.files.disk import Spool
 from fedmeld.files.models import read_flat
 from fedmeld.models.budget import HELD_BYTES
 from fedmeld.models.containers import Flat
+from fedmeld.models.naming import plain_names
 from fedmeld.models.tensors import Array, Moved, Tensor, read_range
 from fedmeld.round import checks, facts
 from fedmeld.round.checks import CHECKS, COMPARISONS, Entry, Measured
@@ -138,7 +139,10 @@ class Intake:
                 leave_out(checks.bad_values(setting, [entry.tensors for entry in entries], squares), BadValuesError)
                 for compare in COMPARISONS:
                     if entries and norms is not None:
-                        leave_out(dict(compare(Measured(entries, rows, centre, norms), setting)), ModelError)
+                        flaws = dict(compare(Measured(entries, rows, centre, norms), setting))
+                        # A few may be attackers, who must not stop a merge that defends. More are a mistake.
+                        few = bool(flaws) and setting.strategy.defends and 2 * len(flaws) < len(entries)
+                        leave_out(flaws, BadValuesError if few else ModelError)
         if setting.validate:
             self._scores.update((entry.name, setting.validate(entry.tensors)) for entry in entries)
             unscored = [row for row, entry in enumerate(entries) if not math.isfinite(self._scores[entry.name])]
@@ -203,6 +207,7 @@ class Intake:
     def _tensors(self, model: Flat, update: Update) -> tuple[list[Tensor], list[Tensor] | None]:
         """The client's whole model in the layout's order, and its delta if it sent one."""
         setting, layout = self.setting, self.setting.layout
+        unchanged = checks.checked_unchanged(update.unchanged)
         if update.delta is not None:
             if setting.base is None:
                 raise InvalidValueError("it is a delta, so it needs the base model that it was taken from")
@@ -210,13 +215,13 @@ class Intake:
                 np.broadcast_to(np.zeros((), dtype), shape)
                 for shape, dtype in zip(layout.shapes, layout.dtypes, strict=True)
             ]
-            deltas = layout.arrange(model, zeros, update.unchanged)
+            deltas = layout.arrange(model, zeros, unchanged)
             layout.check_dtypes(deltas)
+            self._notice_changes_to_frozen(model, zeros)
             return self._moved(deltas), deltas
-        tensors = layout.arrange(model, setting.kept, update.unchanged)
+        tensors = layout.arrange(model, setting.kept, unchanged)
         layout.check_dtypes(tensors)
-        if layout.frozen.size and self._frozen_kept and model.names == layout.names:
-            self._notice_changes_to_frozen(model.tensors)
+        self._notice_changes_to_frozen(model, setting.kept)
         return tensors, None
 
     def _moved(self, deltas: Sequence[Tensor]) -> list[Tensor]:
@@ -237,16 +242,19 @@ class Intake:
             else replace(entry, tensors=copies)
         )
 
-    def _notice_changes_to_frozen(self, sent: Sequence[Tensor]) -> None:
+    def _notice_changes_to_frozen(self, model: Flat, expected: Sequence[Tensor]) -> None:
         """By each tensor's first value, since a frozen model is often far larger than what is trained."""
         setting, layout = self.setting, self.setting.layout
+        if not (layout.frozen.size and self._frozen_kept and plain_names(model.names) == plain_names(layout.names)):
+            return None
         for index in setting.strategy.privacy.withhold(layout.frozen.indices, []):
-            own, given = setting.kept[index], sent[index]
+            own, given = expected[index], model.tensors[index]
             if (
                 0 not in own.shape
                 and given.dtype == own.dtype
                 and given.shape == own.shape
-                and read_range(given, 0, 1) != read_range(own, 0, 1)
+                and (first := read_range(given, 0, 1)) != read_range(own, 0, 1)
+                and not np.isnan(first)  # as the delta of a mask of −inf is
             ):
                 self._frozen_kept = False
                 message = "A client changed %r, which is frozen and stays as it is. To merge it, name it in trained=."

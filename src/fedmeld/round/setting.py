@@ -66,11 +66,12 @@ class Setting:
 
     @cached_property
     def glimpse(self) -> tuple[int, Array, float]:
-        """Where the global model's largest trained tensor begins, its first values, and its norm as they suggest."""
+        """The place of a few values in the global model's largest trained tensor, they, and the norm they suggest."""
         assert self.base is not None
         index, start, size = self.layout.trained.largest
-        values = read_range(self.base[index], 0, min(size, 256)).astype(FLOAT64)
-        return start, values, math.sqrt(values @ values * size / len(values))
+        skipped = max(size - 256, 0) // 2  # an embedding's first or last row may be padding, which is zero
+        values = read_range(self.base[index], skipped, min(size, skipped + 256)).astype(FLOAT64)
+        return start + skipped, values, math.sqrt(values @ values * size / len(values))
 
     def contexts(self, **known: Any) -> list[Context]:
         """A fresh one for each step, with these further fields."""

@@ -87,12 +87,10 @@ class Update:
                 metrics=numeric(self.metrics), extras=numeric(self.all_extras()),
                 unchanged=tuple(self.unchanged), about=dict(self.about or about(flat)), names=flat.names,
                 places=tuple(places),
-            )  # fmt: skip
-        except (TypeError, ValueError) as error:
+            ).model_dump_json()  # fmt: skip
+        except (TypeError, ValueError, OverflowError) as error:
             raise InvalidValueError(f"An update's weight and round must be numbers: {error!s:.80}") from None
-        return safetensors.to_bytes(
-            {str(k): tensor for k, tensor in distinct.values()}, {_KEY: claims.model_dump_json()}
-        )
+        return safetensors.to_bytes({str(k): tensor for k, tensor in distinct.values()}, {_KEY: claims})
 
     @classmethod
     def from_bytes(cls, content: Wire) -> Self:
