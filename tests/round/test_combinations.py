@@ -120,3 +120,9 @@ def test_extra_state_comes_back_from_a_checkpoint_as_it_was(tmp_path):
     extra = {"shape": (1, (2, 3)), "labels": {0: "cat"}, "none": []}
     fm.Server({"w": np.zeros(2), "_extra_state": extra}, checkpoints=tmp_path).close()
     assert fm.Server.load(tmp_path).model["_extra_state"] == extra
+
+
+def test_extra_state_keeps_its_keys_in_a_torch_file(tmp_path):
+    extra = {(0, 1): "edge", 0.5: None}
+    fm.aggregate([{"w": torch.ones(2), "_extra_state": extra} for _ in range(2)], output=tmp_path / "merged.pt")
+    assert torch.load(tmp_path / "merged.pt")["_extra_state"] == extra

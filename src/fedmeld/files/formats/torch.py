@@ -150,7 +150,8 @@ def savable(form: Form) -> Form:
     if kind == CARRIED:
         return form
     kind = "dict" if ":" in kind else kind
-    return [kind, keys and [key if type(key) is int else str(key) for key in keys], list(map(savable, forms))]
+    keys = keys and [key if type(key) in (int, float, bool, tuple, bytes, type(None)) else str(key) for key in keys]
+    return [kind, keys, list(map(savable, forms))]
 
 
 class _Values:
