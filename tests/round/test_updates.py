@@ -116,6 +116,13 @@ def test_a_delta_sent_as_a_model_is_rejected(size, arrive, rng):
         fm.aggregate([honest, delta], "clip(1)", base=base)
 
 
+@ARRIVALS
+def test_a_model_sent_as_a_delta_is_rejected(arrive, rng):
+    base, delta = rng.normal(size=(2, 200))
+    report = fm.Server(base).step(arrive([Update(delta=delta), Update(delta=base + delta / 10)]))
+    assert (report.accepted, "whole model" in report.rejected["1"]) == (["0"], True)
+
+
 def _updates(kind):
     return lambda models: fm.Server(copy.deepcopy(models[0])).step(kind(Update(model) for model in models))
 

@@ -24,7 +24,7 @@ from fedmeld.client.records import records_of
 from fedmeld.errors import InvalidValueError, ModelError, StrategyError
 from fedmeld.files.models import load_flat, read_model, write_model
 from fedmeld.models.adapters import about
-from fedmeld.models.containers import SINGLE, Model, positions
+from fedmeld.models.containers import SINGLE, Model, is_keras, positions
 from fedmeld.models.tensors import Array, is_torch
 from fedmeld.privacy import accounting
 from fedmeld.privacy.randomness import cipher_stream
@@ -208,6 +208,8 @@ class Client:
         trains: bool = True,
     ) -> Device:
         """With no feed, it is for the user's own loop."""
+        if is_keras(model) and gradient is None:
+            raise InvalidValueError("Train a Keras model with its own fit, and send Update(model.get_weights()).")
         flat = load_flat(model)
         pairing = paired(given, flat)
         fixed, demands = pairing.fixed, self._demands(pairing.told.algorithms)

@@ -190,6 +190,19 @@ def _deltas_sent_as_models(updates: Measured, setting: Setting) -> Iterator[tupl
                 yield row, "it looks like a delta, not a trained model; send it as Update(delta=…)"
 
 
+def _models_sent_as_deltas(updates: Measured, setting: Setting) -> Iterator[tuple[int, str]]:
+    """No training gives a delta that is nearly the global model itself."""
+    part = setting.layout.trained
+    if part.size < _FEWEST_TO_TELL_A_DELTA or not any(entry.deltas for entry in updates.entries) or not setting.base:
+        return
+    _, own, least_norm = setting.glimpse
+    for row in np.flatnonzero(updates.norms > least_norm / 4).tolist() if own.std() else ():
+        if deltas := updates.entries[row].deltas:
+            base, sent = (setting.rows(part, [model]) for model in (setting.base, deltas))
+            if setting.passes.squared_norms(sent, base.row(0))[0] < updates.norms[row] ** 2 / 4:
+                yield row, "its delta looks like a whole model; send it as Update(model)"
+
+
 def _implausible_steps(updates: Measured, setting: Setting) -> Iterator[tuple[int, str]]:
     """Deltas are divided by the steps claimed, so a false count would scale one, or all, without bound."""
     if "steps" not in setting.strategy.extras:
@@ -212,6 +225,7 @@ def _implausible_steps(updates: Measured, setting: Setting) -> Iterator[tuple[in
 
 COMPARISONS: tuple[Callable[[Measured, Setting], Iterator[tuple[int, str]]], ...] = (
     _deltas_sent_as_models,
+    _models_sent_as_deltas,
     _implausible_steps,
 )
 
