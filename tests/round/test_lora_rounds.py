@@ -48,6 +48,7 @@ class LayerMedians(fm.Rule):
     [
         "mean", "multi_krum(f=1)", "clip(0.3), mean, sgd(lr=0.7)", "fednova", "fedprox, geometric_median", "median",
         "trimmed_mean(f=1), momentum(beta=0.5)", "adam(lr=0.01)", "centered_clipping", "fltrust", LayerMedians(),
+        "few_sites", "equalise",
         "private_mean(clip=0.3, noise_multiplier=0.1, insecure_noise_seed=1)", "attention, mean",
         "private_mean(clip=0.3, noise_multiplier=0.1, noise='blt', rounds=3, insecure_noise_seed=1)",
     ],
@@ -217,6 +218,15 @@ def test_huge_factors_cannot_stall_a_round(strategy, dtype, huge, rng):
     clients[0][A][:], clients[0][B][:] = huge, huge
     assert list(server.step(clients).rejected) == ["0"]
     assert np.isfinite(product(server.model)).all()
+
+
+def test_robust_screens_each_round_of_products_on_its_own(rng):
+    server = fm.Server(start(rng), "robust")
+    for _ in range(3):
+        model, clients = server.model, [trained(server.model, rng) for _ in range(7)]
+        server.step(clients)
+        expected = fm.aggregate(list(map(dense, clients)), "robust", base=dense(model))
+        assert_allclose(product(server.model), best(expected["fc"], 3), atol=2e-5)
 
 
 def test_huge_products_that_cancel_in_a_bucket_are_measured_rightly(rng):
