@@ -84,6 +84,11 @@ def test_keras_weights_in_a_list_have_the_roles_that_keras_gives_them(keras, sta
         assert fm.Server(weights).layout.roles.variances == places(model, "moving_variance")
 
 
+def test_a_client_refuses_to_train_a_keras_model_as_if_it_were_torchs(keras):
+    with pytest.raises(fm.InvalidValueError, match="its own fit"):
+        fm.Client().fit(sequential(keras, keras.layers.Dense(8)), [(np.ones((2, 3)), np.ones(2))])
+
+
 def test_a_bias_and_rms_norm_are_refused_only_where_the_reading_matters(keras):
     weights = sequential(keras, keras.layers.Dense(8), keras.layers.RMSNormalization()).get_weights()
     assert not named(weights, "statistic", "krum") | named(weights, "statistic", trained=[2])
