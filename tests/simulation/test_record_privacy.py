@@ -89,3 +89,12 @@ def test_a_round_that_the_server_skips_is_still_charged(tmp_path):
     assert names.count(names[1]) == 1, "a later round would have saved its ledger"
     states = StateLog(tmp_path).read(4).values()
     assert sum(sum(ledger.read(state).values()) for state in states) == 4 * 2
+
+
+@pytest.mark.parametrize("rule", ["median", "private_mean(clip=1)"])
+def test_the_command_ends_with_what_each_record_would_cost(fedmeld, rule):
+    flags = "--clients", "3", "--rounds", "2", "--local-steps", "1", "--batch-size", "2000"
+    _, output, _ = fedmeld("simulate", "digits", "--strategy", f"dp_sgd(1, 5), {rule}", *flags)
+    last = " ".join(output.split()).partition("after 2 rounds")[2]
+    assert "would cost" in last
+    assert last.endswith(f"ε = {accounting.epsilon({(5, 1): 2}, 1e-5):.4g} at δ = 1e-05 for each record.")

@@ -9,6 +9,7 @@ import typer
 
 from fedmeld.cli.console import AsJson, Imports, complain, import_modules, print_json, print_table, say
 from fedmeld.cli.settings import Inputs, gathered, with_flags
+from fedmeld.privacy.mechanism import described
 from fedmeld.simulation.setup import Setup
 
 if TYPE_CHECKING:
@@ -60,6 +61,12 @@ def _print(run: "Run") -> None:
     rows = [[record["round"], *(f"{record[key]:.4g}" if key in record else "" for key in scores)] for record in shown]
     print_table(["round", *scores], rows)
     spent = run.server.strategy.privacy.describe(run.server.would_be_epsilon())
+    if (epsilon := run.final.get("would_be_record_epsilon")) is not None:
+        delta = run.final["would_be_record_delta"]
+        if spent:
+            spent += f" for each site, and ε = {epsilon:.4g} at δ = {delta:g} for each record"
+        else:
+            spent = f"{described(epsilon, delta, guaranteed=False)} for each record"
     whose = "personal " * ("personal" in run.final)
     result = f"{run.server.strategy}: {whose}{run.metric} {run.score:.4g} after {run.server.round} rounds"
     say(f"{result}, with {spent}." if spent else f"{result}.")
