@@ -167,7 +167,7 @@ def test_each_row_is_drawn_on_its_own_and_the_denominator_is_fixed():
 
 
 def test_the_noise_is_gaussian_fresh_and_secret_even_in_an_empty_batch():
-    data, size = [np.zeros((2, 1))] * 50, 200_000
+    data, size = list(np.zeros((50, 2, 1))), 200_000
     found = []
     for steps in (1, 1, 16):
         np.random.seed(0)
@@ -244,6 +244,32 @@ def test_a_buffer_carries_nothing_from_one_row_to_the_next():
     assert net.seen == 0
 
 
+class Tallying(nn.Embedding):
+    def forward(self, tokens):
+        self.weight.data[tokens] += 1
+        return super().forward(tokens)
+
+
+@pytest.mark.parametrize("table", [nn.Embedding(6, 4, max_norm=0.1), Tallying(6, 4)])
+def test_a_frozen_parameter_keeps_no_trace_of_the_rows(table):
+    net, before = nn.Sequential(table.requires_grad_(False), nn.Linear(4, 3)), table.weight.clone()
+    tokens, targets = torch.tensor([2, 4, 4]), torch.arange(3)
+    fm.Client().fit(net, [(tokens, targets)], NOISY)
+    assert torch.equal(table.weight, before)
+
+
+def test_a_torch_loss_takes_the_labels_of_a_dict():
+    class Named(nn.Linear):
+        def forward(self, input, labels):
+            return super().forward(input)
+
+    plain, net, (inputs, targets) = nn.Linear(4, 3), Named(4, 3), rows()
+    net.load_state_dict(plain.state_dict())
+    expected, clip = by_a_plain_loop(plain, inputs, targets, None)
+    fm.Client().fit(net, [{"input": inputs, "labels": targets}], fm.DPSGD(clip, 0), loss=nn.CrossEntropyLoss(), lr=1)
+    torch.testing.assert_close(net.state_dict(), expected)
+
+
 def mixing(items):
     inputs, targets = torch.utils.data.default_collate(items)
     return inputs.mean(0).expand_as(inputs), targets
@@ -256,6 +282,7 @@ def mixing(items):
         lambda x, y: DataLoader(Subset(TensorDataset(x, y), range(2, 12)), 10),
         lambda x, y: DataLoader(list(zip(x, y, strict=True)), 10, sampler=range(2, 12)),
         lambda x, y: DataLoader(TensorDataset(x[2:], y[2:]), 10, collate_fn=mixing),
+        lambda x, y: DataLoader(Subset(whole := TensorDataset(x, y), [2, 3]) + Subset(whole, range(4, 12)), 10),
         lambda x, y: iter([(x[2:].numpy(), y[2:].numpy())]),
     ],
 )
@@ -280,6 +307,9 @@ def test_batches_of_several_shapes_are_all_drawn_from():
         (nn.Sequential(nn.Linear(4, 3), nn.BatchNorm1d(3)), [rows()], "GroupNorm"),
         (nn.Linear(4, 3), DataLoader(TensorDataset(*rows()), sampler=WeightedRandomSampler([1] * 12, 5)), "no sampler"),
         (nn.Linear(4, 3), DataLoader(Subset(TensorDataset(*rows()), [1, 1, 2])), "more than once"),
+        (nn.Linear(4, 3), DataLoader((whole := TensorDataset(*rows())) + Subset(whole, [-1])), "more than once"),
+        (nn.Linear(4, 3), DataLoader([rows(), rows()], collate_fn=lambda items: items[0]), "one row of each item"),
+        (nn.Linear(4, 3), [rows()] * 2, "more than once"),
         (nn.Linear(4, 3), [(rows()[0].T, rows()[1])], "first axis"),
     ],
 )
@@ -316,7 +346,7 @@ def test_without_noise_or_clipping_it_changes_no_other_algorithm(others):
 
 # The ledger
 
-DATA = [np.zeros((5, 2))] * 4
+DATA = list(np.zeros((4, 5, 2)))
 
 
 def reference(*events, delta=1e-5):
@@ -389,11 +419,21 @@ def test_a_server_can_add_noise_but_not_remove_it_or_raise_the_budget(strategy, 
     size, budget = 20_000, 1.01 * reference((noise, 1 / 4, 4))
     fm.Client(privacy=fm.DPSGD(2, 8, epsilon=budget)).save(tmp_path / "a.safetensors")
     client, told = fm.Client.load(tmp_path / "a.safetensors"), fm.Server(np.zeros(size), strategy).instructions("a")
-    data = [np.zeros((5, size))] * 4
+    data = list(np.zeros((4, 5, size)))
     assert moved(client, data, told, size).std() == pytest.approx(2 * noise * 4**0.5 / 5, rel=0.03)
     with pytest.raises(fm.BudgetError):
         moved(client, data, told, size)
     assert ledger.read(client.state) == {(noise, 1 / 4): 4}
+
+
+@pytest.mark.parametrize("older_terms", [None, "dp_sgd(1, 1)"])
+def test_the_terms_in_a_file_bind_every_client_that_shares_it(older_terms, tmp_path):
+    file, net = tmp_path / "oslo.safetensors", nn.Linear(4, 3)
+    early, state = fm.Client(file=file), fm.Client(privacy=older_terms).state
+    fm.Client(privacy=NOISY, file=file).fit(net, [rows()])
+    early.fit(net, [rows()])
+    fm.Client(state=state, file=file).fit(net, [rows()])
+    assert ledger.read(fm.Client.load(file).state) == {(8, 1): 3}
 
 
 def test_a_private_site_refuses_a_loop_that_it_cannot_see():

@@ -160,7 +160,7 @@ def test_the_import_is_light_and_a_missing_flower_is_named(python):
 class PrivateNode(SiteNode):
     def __init__(self, id, name, folder, judge=lambda site: site.epsilon(), **keywords):
         def train(site):
-            return site.fit(site.model, [np.zeros(5)] * 4, gradient=lambda model, _: site.model)
+            return site.fit(site.model, list(np.zeros((4, 5))), gradient=lambda model, _: site.model)
 
         super().__init__(id, name, train, judge, folder)
         self.keywords = keywords

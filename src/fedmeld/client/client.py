@@ -70,6 +70,9 @@ class Client:
         self.name, self.state = name, dict(state or self._saved())
         if any(not key.startswith("privacy.") for key in self.state) and ledger.KEY not in self.state:
             ledger.void(self.state)  # it has trained, under a release that counted nothing
+        self._sets_terms = privacy is not None
+        if state:
+            self._catch_up()
         if privacy is not None:
             self.state[_PRIVACY] = np.frombuffer(one(privacy, DPSGD).text(defaults=True).encode(), np.uint8)
 
@@ -83,7 +86,7 @@ class Client:
 
         δ is by default that of the site's own `privacy`, or 1e-5.
         """
-        ledger.merge(self.state, self._saved())
+        self._catch_up()
         default = self.privacy.delta if self.privacy else DPSGD.model_fields["delta"].default
         return accounting.epsilon(ledger.read(self.state), default if delta is None else delta)
 
@@ -129,6 +132,7 @@ class Client:
         """
         from fedmeld.client.own_loop import OwnLoop
 
+        self._catch_up()
         block = self._block(module, None, instructions, Plan())
         loop, reply = OwnLoop(block, optimizer), Reply.__new__(Reply)
         _into(module, block.packing, block.start[0])
@@ -175,6 +179,12 @@ class Client:
     def _saved(self) -> State:
         return Client.load(self._file).state if self._file and self._file.exists() else {}
 
+    def _catch_up(self) -> None:
+        """With what others have written to the file: their steps, and the site's terms unless we were given some."""
+        ledger.merge(self.state, saved := self._saved())
+        if _PRIVACY in saved and not self._sets_terms:
+            self.state[_PRIVACY] = saved[_PRIVACY]
+
     @contextmanager
     def _keeping(self) -> Iterator[None]:
         """Around whatever changes the state. Another process may be training on the same records."""
@@ -183,7 +193,7 @@ class Client:
             return
         self._file.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(self._file.with_name(f".{self._file.name}.lock")):
-            ledger.merge(self.state, self._saved())
+            self._catch_up()
             try:
                 yield
             finally:

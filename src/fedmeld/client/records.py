@@ -1,7 +1,7 @@
 """A site's rows by number, so that private training can draw its own batches from a loader or a list."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from operator import itemgetter
 from typing import Any, NamedTuple
 
@@ -81,7 +81,13 @@ class _Fetched(Records):
 
         items, collate = [self.dataset[index] for index in self.indices[rows].tolist()], self.collate
         batches = [items] if items and collate is default_collate else [[item] for item in items]
-        return _joined(_group(self.loader, collate(batch)) for batch in batches)
+        groups = [_group(self.loader, collate(batch)) for batch in batches]
+        if any(group.size != len(batch) for group, batch in zip(groups, batches, strict=True)):
+            raise InvalidValueError(
+                "The collate_fn does not make one row of each item, and dp_sgd would clip an item's rows apart. "
+                "Stack the items on a new first axis."
+            )
+        return _joined(groups)
 
 
 def records_of(loader: Loader) -> Records:
@@ -89,7 +95,13 @@ def records_of(loader: Loader) -> Records:
     if hasattr(source, "batch_sampler") and hasattr(source.dataset, "__len__") and not _is_stream(source.dataset):
         records = _of_dataset(loader)
     else:
-        batches = [_group(loader, item) for item in source]
+        items = list(source)
+        if len(set(map(id, items))) < len(items):
+            raise InvalidValueError(
+                "A batch is given more than once, and dp_sgd would protect each copy apart. "
+                "Give each row once, and pass epochs= for more passes."
+            )
+        batches = [_group(loader, item) for item in items]
         records = _Held(_joined(batches), max((batch.size for batch in batches), default=0))
     if not records.size:
         raise InvalidValueError("There are no batches to train on.")
@@ -106,7 +118,7 @@ def _of_dataset(loader: Loader) -> Records:
     from torch.utils import data
 
     source: Any = loader.source
-    sampler, dataset = source.sampler, source.dataset
+    sampler = source.sampler
     listed = sampler.indices if type(sampler) is data.SubsetRandomSampler else sampler
     if type(sampler) in (data.SequentialSampler, data.RandomSampler):
         listed = range(len(sampler.data_source))
@@ -115,15 +127,31 @@ def _of_dataset(loader: Loader) -> Records:
             "dp_sgd draws its own batches, with the same chance for every row. "
             "Give it a DataLoader with a batch_size and no sampler, or a list of batches."
         )
-    indices = np.asarray(listed, np.int64)
-    while type(dataset) is data.Subset:
-        indices, dataset = np.asarray(dataset.indices, np.int64)[indices], dataset.dataset
-    if len(np.unique(indices % max(len(dataset), 1))) < len(indices):
+    origins: dict[int, list[Array]] = {}
+    for dataset, indices in (parts := list(_origins(source.dataset, np.asarray(listed, np.int64)))):
+        origins.setdefault(id(dataset), []).append(indices)
+    if any(len(np.unique(rows)) < len(rows) for rows in map(np.concatenate, origins.values())):
         raise InvalidValueError("The loader has a row more than once, and dp_sgd would protect each copy apart.")
-    if type(dataset) is data.TensorDataset and source.collate_fn is data.default_collate:
+    dataset, indices = parts[0]
+    if len(parts) == 1 and type(dataset) is data.TensorDataset and source.collate_fn is data.default_collate:
         whole = _group(loader, list(dataset.tensors))
         return _Held([whole if len(indices) == whole.size else whole.take(indices)], source.batch_size)
     return _Fetched(loader, np.asarray(listed, np.int64))
+
+
+def _origins(dataset: Any, indices: Array) -> Iterator[tuple[Any, Array]]:
+    """The datasets under any subsets and concatenations, each with those of these rows that it holds."""
+    from torch.utils import data
+
+    indices = np.where(indices < 0, indices + len(dataset), indices)
+    if type(dataset) is data.Subset:
+        yield from _origins(dataset.dataset, np.asarray(dataset.indices, np.int64)[indices])
+    elif type(dataset) is data.ConcatDataset:
+        for part, stop in zip(dataset.datasets, dataset.cumulative_sizes, strict=True):
+            start = stop - len(part)
+            yield from _origins(part, indices[(indices >= start) & (indices < stop)] - start)
+    else:
+        yield dataset, indices
 
 
 def _group(loader: Loader, item: Any) -> Group:

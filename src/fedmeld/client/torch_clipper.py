@@ -55,7 +55,10 @@ class TorchClipper(Clipper):
             loss.reduction = "none"  # a weighted mean over one row would cancel its class's weight
         self.learner.objective = Objective(loss)
         own = dict(learner.holder.named_buffers(remove_duplicate=False))
-        self.buffers = {path: buffer for path, buffer in own.items() if path not in learner.paths}
+        for path, part in learner.holder.named_modules():
+            if _may_write_to_parameters(part):
+                own |= {key: p for key, p in part.named_parameters(path, False, False) if type(p) is nn.Parameter}
+        self.buffers = {path: buffer.detach() for path, buffer in own.items() if path not in learner.paths}
         self.constants, self.rows_at_once = learner.constants, 0
 
     def attempt(self, w: Any, row: Group) -> None:
@@ -68,7 +71,7 @@ class TorchClipper(Clipper):
                 break
 
     def check(self, rows: Group) -> None:
-        self.learner.objective.check(rows.targets)
+        self.learner.objective.check(rows.targets.get("labels") if isinstance(rows.targets, Mapping) else rows.targets)
 
     def gradient(self, w: Any, row: Group) -> Any:
         gradient, (inputs, targets, _) = torch.zeros_like(w), self._placed(row)
@@ -102,7 +105,7 @@ class TorchClipper(Clipper):
         return Group(self.learner.placed(rows.inputs), self.learner.placed(rows.targets), rows.size)
 
     def _forget(self) -> None:
-        """Whatever earlier rows wrote into a buffer."""
+        """Whatever earlier rows wrote into a buffer or a frozen parameter."""
         self.learner.constants = self.constants | {path: buffer.clone() for path, buffer in self.buffers.items()}
 
     def _gradients(self, w: Any, rows: Group) -> tuple[dict[int, Any], int]:
@@ -152,6 +155,11 @@ class TorchClipper(Clipper):
                 rows, axes = _as_stored(gradient)
                 view = views[index].permute(axes)
                 view += (factors @ rows).view(view.shape)
+
+
+def _may_write_to_parameters(layer: Any) -> bool:
+    """Of torch's own, only an embedding with `max_norm` does. The rest hold most frozen weights, so are not copied."""
+    return not type(layer).__module__.startswith("torch.nn.") or getattr(layer, "max_norm", None) is not None
 
 
 def _as_stored(rows: Any) -> tuple[Any, list[int]]:
