@@ -7,7 +7,19 @@ from typing import Annotated
 
 import typer
 
-from fedmeld.cli.console import AsJson, Imports, complain, import_modules, print_json, print_table, progress_bar, say
+from fedmeld.cli.console import (
+    AsJson,
+    Buffers,
+    Frozen,
+    Imports,
+    Trained,
+    complain,
+    import_modules,
+    print_json,
+    print_table,
+    progress_bar,
+    say,
+)
 from fedmeld.errors import InvalidValueError
 
 
@@ -24,15 +36,9 @@ def aggregate(
     strategy: Annotated[str, typer.Option("--strategy", "-s", help="Steps, such as 'multi_krum(f=2)'.")] = "mean",
     weights: Annotated[str | None, typer.Option(metavar="1,2,...", help="One for each file.")] = None,
     base: Annotated[Path | None, typer.Option(help="The global model that the clients started from.")] = None,
-    buffers: Annotated[
-        list[str] | None, typer.Option("--buffers", metavar="PATTERN", help="Statistics beyond BatchNorm's.")
-    ] = None,
-    frozen: Annotated[
-        list[str] | None, typer.Option("--frozen", metavar="PATTERN", help="Tensors that nobody trained.")
-    ] = None,
-    trained: Annotated[
-        list[str] | None, typer.Option("--trained", metavar="PATTERN", help="Tensors that only look like statistics.")
-    ] = None,
+    buffers: Buffers = None,
+    frozen: Frozen = None,
+    trained: Trained = None,
     seed: Annotated[int, typer.Option(help="For steps that draw at random.")] = 0,
     memory: Annotated[str, typer.Option(metavar="SIZE", help="The most memory to use for reading files.")] = "1GB",
     rank: Annotated[

@@ -18,6 +18,13 @@ from fedmeld.progress import progress_bar as progress_bar
 Imports = Annotated[
     list[str] | None, typer.Option("--import", metavar="MODULE", help="A module or .py file with steps of your own.")
 ]
+Buffers = Annotated[
+    list[str] | None, typer.Option("--buffers", metavar="PATTERN", help="Statistics beyond BatchNorm's.")
+]
+Frozen = Annotated[list[str] | None, typer.Option("--frozen", metavar="PATTERN", help="Tensors that nobody trained.")]
+Trained = Annotated[
+    list[str] | None, typer.Option("--trained", metavar="PATTERN", help="Tensors that only look like statistics.")
+]
 AsJson = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 
 _IN_ASCII = str.maketrans({

@@ -7,22 +7,16 @@ from typing import Annotated, Any
 
 import typer
 
-from fedmeld.cli.console import AsJson, print_json, print_table, say
+from fedmeld.cli.console import AsJson, Buffers, Frozen, Trained, print_json, print_table, say
 from fedmeld.cli.runs import show_run
 from fedmeld.errors import InvalidValueError, ModelError, listing
 
 
 def inspect(
     path: Annotated[Path, typer.Argument(help="A model's file or folder, or a run's checkpoint folder.")],
-    buffers: Annotated[
-        list[str] | None, typer.Option("--buffers", metavar="PATTERN", help="Statistics beyond BatchNorm's.")
-    ] = None,
-    frozen: Annotated[
-        list[str] | None, typer.Option("--frozen", metavar="PATTERN", help="Tensors that nobody trained.")
-    ] = None,
-    trained: Annotated[
-        list[str] | None, typer.Option("--trained", metavar="PATTERN", help="Tensors that only look like statistics.")
-    ] = None,
+    buffers: Buffers = None,
+    frozen: Frozen = None,
+    trained: Trained = None,
     last: Annotated[int, typer.Option(min=0, help="How many of a run's rounds to show.")] = 20,
     as_json: AsJson = False,
 ) -> None:
