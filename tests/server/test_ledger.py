@@ -160,7 +160,8 @@ def test_a_round_saved_before_another_kind_of_release_adds_nothing(tmp_path):
 
 def test_a_ledger_too_large_to_read_back_is_never_written(tmp_path, monkeypatch):
     server = started(tmp_path)
-    monkeypatch.setattr("fedmeld.checkpoints.account.LARGEST_JSON_BYTES", (tmp_path / LEDGERS[0]).stat().st_size)
+    room = (tmp_path / LEDGERS[0]).stat().st_size + 9  # a checksum has up to ten digits
+    monkeypatch.setattr("fedmeld.checkpoints.account.LARGEST_JSON_BYTES", room)
     advance(server)
     with pytest.raises(fm.CheckpointError, match="cannot hold"):
         server.commit(None, np.ones(4))
