@@ -47,7 +47,8 @@ lock: $(INSTALLED)
 		"uv python install $(shell cat .python-version)" >&2; exit 1; }
 	$(DEV_PYTHON) -m venv --clear .venv
 
-# The peers' own pins clash with each other, so they come without their dependencies.
+# The peers' own pins clash with each other, so they come without their dependencies. pfl also pins an old Python.
 $(INSTALLED): .venv/pyvenv.cfg pyproject.toml requirements/dev.txt requirements/peers.txt
-	$(BIN)/pip install --quiet --no-deps -r requirements/dev.txt -r requirements/peers.txt -e .
+	$(BIN)/pip install --quiet --no-deps -r requirements/dev.txt -e .
+	$(BIN)/pip install --quiet --no-deps --ignore-requires-python -r requirements/peers.txt
 	@touch $@

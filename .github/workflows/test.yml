@@ -35,5 +35,6 @@ jobs:
       - uses: actions/setup-python@v6
         with:
           python-version-file: .python-version
-      - run: python -m pip install --no-deps -r requirements/dev.txt -r requirements/peers.txt -e .
+      - run: python -m pip install --no-deps -r requirements/dev.txt -e .
+      - run: python -m pip install --no-deps --ignore-requires-python -r requirements/peers.txt
       - run: python -m pytest -q -n 2 -m "not slow"
